@@ -1,0 +1,1 @@
+"""What programs and compiler output mean."""

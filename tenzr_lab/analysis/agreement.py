@@ -1,0 +1,68 @@
+"""Whether compiled results agree with eager ones."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tenzr_lab.compat import arrays
+
+_CHUNK = 2**20  # Elements at a time, so that widening a large array to 64 bits takes little memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """How one compiled output differs from the eager one."""
+
+    largest: float
+    """Infinite if NaN or infinity are in different places."""
+    tolerance: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.largest <= self.tolerance
+
+
+def compare(eager: Sequence[Any], compiled: Sequence[Any]) -> list[Difference]:
+    return [_difference(a, b) for a, b in zip(eager, compiled, strict=True)]
+
+
+def _difference(eager: Any, compiled: Any) -> Difference:
+    got = arrays.to_host(compiled)
+    # A function may return a Python number where its program returns an array.
+    want = arrays.to_host(eager).astype(got.dtype, copy=False)
+    if want.shape != got.shape:
+        return Difference(math.inf, 0.0)
+    if got.dtype.itemsize == 0:
+        return Difference(0.0, 0.0)
+    want, got = want.reshape(-1), got.reshape(-1)
+    is_inexact = jnp.issubdtype(got.dtype, jnp.inexact)
+    wide = np.complex128 if jnp.issubdtype(got.dtype, jnp.complexfloating) else np.float64
+    largest, scale = 0.0, 1.0
+    for start in range(0, want.size, _CHUNK):
+        a, b = want[start : start + _CHUNK], got[start : start + _CHUNK]
+        with np.errstate(all="ignore"):
+            if is_inexact:
+                gap, size = _inexact_gap(
+                    a.astype(wide).view(np.float64), b.astype(wide).view(np.float64), wide
+                )
+                largest, scale = max(largest, gap), max(scale, size)
+            elif not np.array_equal(a, b):
+                # Two 64-bit integers can differ and round to one float.
+                largest = max(largest, 1.0, float(np.abs(a.astype(wide) - b.astype(wide)).max()))
+    return Difference(largest, math.sqrt(float(jnp.finfo(got.dtype).eps)) * scale if is_inexact else 0.0)
+
+
+def _inexact_gap(a: np.ndarray, b: np.ndarray, wide: type) -> tuple[float, float]:
+    """The largest difference and the largest finite eager magnitude. Complex numbers come as pairs of parts."""
+    finite = np.isfinite(a)
+    if not (finite.all() and np.isfinite(b).all()):
+        if not np.array_equal(finite, np.isfinite(b)) or not np.array_equal(
+            a[~finite], b[~finite], equal_nan=True
+        ):
+            return math.inf, 1.0
+        a, b = np.where(finite, a, 0.0), np.where(finite, b, 0.0)
+    return float(np.abs((a - b).view(wide)).max()), float(np.abs(a.view(wide)).max())

@@ -1,0 +1,70 @@
+"""Notes: what the report points out."""
+
+import dataclasses
+import math
+import traceback
+from collections.abc import Sequence
+
+from tenzr_lab.analysis.agreement import Difference
+from tenzr_lab.capture.record import Gap
+from tenzr_lab.errors import first_line
+from tenzr_lab.program.program import Program
+from tenzr_lab.program.source import innermost
+from tenzr_lab.units import listing
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """A finding about a cell or function."""
+
+    kind: str
+    line: int | None
+    """A line of the cell, counted from the one after the magic; None if no one line is the cause."""
+    message: str
+    traceback: str = dataclasses.field(default="", repr=False)
+    """For a `failed` note, the workbench's own traceback."""
+
+    def __str__(self) -> str:
+        return f"{self.kind}{'' if self.line is None else f', line {self.line}'}: {self.message}"
+
+
+def failure(doing: str, error: BaseException) -> Note:
+    message = f"{doing} failed with {type(error).__name__}: {first_line(error)}"
+    return Note("failed", None, message, "".join(traceback.format_exception(error)))
+
+
+def of_gap(gap: Gap) -> Note:
+    if gap.error is not None:
+        return dataclasses.replace(failure(gap.message, gap.error), line=gap.line)
+    return Note(gap.kind, gap.line, gap.message)
+
+
+def no_inputs(program: Program) -> list[Note]:
+    if program.inputs or not program.ops:
+        return []
+    message = (
+        "the program has no inputs, so the compiler may compute its results ahead of time and the JIT time "
+        "may measure only a copy; create the arrays in an earlier cell"
+    )
+    return [Note("no-inputs", None, message)]
+
+
+def numerics(program: Program, differences: Sequence[Difference], file: str) -> list[Note]:
+    wrong = [index for index, difference in enumerate(differences) if not difference.agrees]
+    if not wrong:
+        return []
+
+    def says(index: int) -> str:
+        name, difference = program.outputs[index].name, differences[index]
+        if math.isinf(difference.largest):
+            return f"{name} has NaN or infinity in other places"
+        return f"{name} differs by {difference.largest:.2g} (tolerance {difference.tolerance:.2g})"
+
+    producer = next((op for op in program.ops if program.results[wrong[0]] in op.outputs), None)
+    source = None if producer is None else innermost(producer.traceback, file)
+    message = (
+        f"compiled and eager results disagree: {listing([says(index) for index in wrong])}. The compiler fuses "
+        "and reorders arithmetic; avoid cancellation and overflow, or use a wider dtype. "
+        "Your variables hold the eager results"
+    )
+    return [Note("numerics", None if source is None else source.line, message)]

@@ -1,0 +1,104 @@
+"""What is remembered of a lookup in order to explain later misses: texts and digests, and no JAX object."""
+
+import dataclasses
+import enum
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tenzr_lab.compat import jaxprs
+from tenzr_lab.compat.describe import describe, describe_type
+from tenzr_lab.program import text
+from tenzr_lab.program.ir import Constant, Op, Value, bodies_in, type_text
+from tenzr_lab.program.program import Program
+from tenzr_lab.units import clip
+
+
+class Fact(NamedTuple):
+    """Something that a key covers: how it reads, and how it is compared."""
+
+    text: str
+    exact: str
+
+
+class InputOutline(NamedTuple):
+    name: str
+    type: Fact
+    placement: Fact
+
+
+class OpOutline(NamedTuple):
+    name: str
+    where: str
+    digest: str
+    has_bodies: bool
+    constants: tuple[Fact, ...]
+    attributes: Mapping[str, str]
+    settings: Mapping[str, Fact]
+    result: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    origin: str
+    """Tells which lookups came from the same cell or function."""
+    settings: Mapping[str, Fact]
+    """JAX's settings, the compiler and its options."""
+    inputs: tuple[InputOutline, ...]
+    ops: tuple[OpOutline, ...]
+    outputs: tuple[str, ...]
+
+    @functools.cached_property
+    def op_counts(self) -> Counter[str]:
+        return Counter(op.name for op in self.ops)
+
+
+def outline(program: Program, origin: str, compiling: Mapping[str, Any]) -> Outline:
+    """`compiling` holds whatever the key covers besides the program."""
+    ops = [*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops)]
+    return Outline(
+        origin,
+        {name: _fact(value) for name, value in (*program.settings, *compiling.items())},
+        tuple(map(_input, program.inputs)),
+        tuple(map(_op, ops)),
+        tuple(value.name for value in program.outputs),
+    )
+
+
+def _fact(value: Any) -> Fact:
+    return Fact(value.name if isinstance(value, enum.Enum) else clip(str(value), 80), describe(value))
+
+
+def _typed(aval: Any) -> str:
+    return ("weak " if getattr(aval, "weak_type", False) else "") + type_text(aval)
+
+
+def _input(value: Value) -> InputOutline:
+    place = "uncommitted"
+    if value.placement is not None:
+        spec = getattr(value.placement, "spec", None)
+        place = f"committed to {text.devices(value.placement)}" + ("" if spec is None else f" as {spec}")
+    return InputOutline(
+        value.name,
+        Fact(_typed(value.aval), describe_type(value.aval)),
+        Fact(place, describe(value.placement)),
+    )
+
+
+def _op(op: Op) -> OpOutline:
+    return OpOutline(
+        name="call" if op.is_call else op.name,
+        where="" if op.source is None else f" ({op.source})",
+        digest=op.operator.digest,
+        has_bodies=bool(op.operator.bodies),
+        constants=tuple(Fact(repr(atom), atom.digest) for atom in op.inputs if isinstance(atom, Constant)),
+        attributes=text.attributes(op),
+        settings=_context(op.call.context),
+        result=", ".join(_typed(value.aval) for value in op.outputs),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _context(context: Any) -> Mapping[str, Fact]:
+    return {name: _fact(value) for name, value in jaxprs.context_settings(context).items()}

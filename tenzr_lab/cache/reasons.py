@@ -1,0 +1,125 @@
+"""Why a lookup missed: how it differs from the closest earlier one, in the user's names."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+
+from tenzr_lab.cache.outline import Fact, InputOutline, OpOutline, Outline
+from tenzr_lab.units import listing
+
+FIRST_SEEN = "first seen"
+_RELATED = 0.5  # The share of ops that two programs from different cells must have in common.
+_SHORTLIST = 8
+_ABSENT = Fact("unset", "")
+
+
+def explain(new: Outline, earlier: Sequence[Outline]) -> str:
+    """The reason for a miss. `earlier` is ordered from the least to the most recently used."""
+    scored = [(_likeness(old, new), age, old) for age, old in enumerate(earlier)]
+    related = sorted(
+        (item for item in scored if item[0] >= _RELATED), key=lambda item: item[:2], reverse=True
+    )
+    if not related:
+        return FIRST_SEEN
+    closest = [old for likeness, _, old in related[:_SHORTLIST] if likeness == related[0][0]]
+    return listing(min((_differences(old, new) for old in closest), key=len), 3, "; ")
+
+
+def _likeness(old: Outline, new: Outline) -> float:
+    total = len(old.ops) + len(new.ops)
+    shared = 2 * (old.op_counts & new.op_counts).total() / total if total else 1.0
+    return shared + (1.0 if new.origin and old.origin == new.origin else 0.0)
+
+
+def _differences(old: Outline, new: Outline) -> list[str]:
+    settings = list(_changed(old.settings, new.settings))
+    inputs = list(_input_changes(old.inputs, new.inputs))
+    found = [*inputs, *settings]
+    if [op.name for op in old.ops] != [op.name for op in new.ops]:
+        # A new dtype or setting brings its own casts, which are no news.
+        is_consequence = (
+            found and new.origin and old.origin == new.origin and len(old.inputs) == len(new.inputs)
+        )
+        found += [] if is_consequence else _op_changes(old.ops, new.ops)
+    elif not found:
+        found += [change for pair in zip(old.ops, new.ops, strict=True) for change in _detail_changes(*pair)]
+        # A new shape on one line changes every result after it. Only the first is a cause.
+        found += [] if found else list(_result_changes(old.ops, new.ops))[:1]
+    if len(old.outputs) != len(new.outputs):
+        found.append(
+            f"outputs: {listing(list(old.outputs)) or 'none'} → {listing(list(new.outputs)) or 'none'}"
+        )
+    if not found:
+        pairs = zip(old.ops, new.ops, strict=True)
+        opaque = [b for a, b in pairs if a.digest != b.digest and not b.has_bodies]
+        found += [f"{op.name}{op.where} holds a different callback or object" for op in opaque]
+    return list(dict.fromkeys(found)) or ["the same ops, with their operands or outputs arranged differently"]
+
+
+def _changed(old: Mapping[str, Fact], new: Mapping[str, Fact]) -> Iterator[str]:
+    for name in {**old, **new}:
+        before, after = old.get(name, _ABSENT), new.get(name, _ABSENT)
+        if before.exact != after.exact:
+            yield f"{name}: {before.text} → {after.text}"
+
+
+def _input_changes(old: Sequence[InputOutline], new: Sequence[InputOutline]) -> Iterator[str]:
+    pairs = list(zip(old, new, strict=False))
+    if len(old) != len(new):
+        known, present = {item.name: item for item in old}, {item.name for item in new}
+        pairs = [(known[item.name], item) for item in new if item.name in known]
+        yield from (f"input {item.name} added" for item in new if item.name not in known)
+        yield from (f"input {item.name} removed" for item in old if item.name not in present)
+    for before, after in pairs:
+        if before.type.text != after.type.text:
+            yield f"{after.name}: {before.type.text} → {after.type.text}"
+        if before.placement.text != after.placement.text:
+            yield f"{after.name}: {before.placement.text} → {after.placement.text}"
+        elif before.type.text == after.type.text and before[1:] != after[1:]:
+            yield f"{after.name}: another mesh, memory kind or layout"
+
+
+def _op_changes(old: Sequence[OpOutline], new: Sequence[OpOutline]) -> list[str]:
+    # Matching is quadratic, so the common start is skipped and only a window after it is compared.
+    start = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a.name != b.name), None)
+    start = min(len(old), len(new)) if start is None else start
+    window = 400
+    is_cut = max(len(old), len(new)) > start + window
+    old, new = old[start : start + window], new[start : start + window]
+    matcher = difflib.SequenceMatcher(None, [op.name for op in old], [op.name for op in new], autojunk=False)
+    changes = []
+    for tag, i, j, k, m in matcher.get_opcodes():
+        gone, come = (listing([op.name for op in ops]) for ops in (old[i:j], new[k:m]))
+        if tag == "replace":
+            changes.append(f"op {gone} → {come}{new[k].where}")
+        elif tag == "insert":
+            changes.append(f"op added: {come}{new[k].where}")
+        elif tag == "delete":
+            changes.append(f"op removed: {gone}")
+    return changes[:1] if is_cut else changes
+
+
+def _detail_changes(old: OpOutline, new: OpOutline) -> Iterator[str]:
+    if len(old.constants) != len(new.constants):
+        yield f"{new.name}{new.where} has other operands"
+    for before, after in zip(old.constants, new.constants, strict=False):
+        if before.text != after.text:
+            yield f"literal {before.text} → {after.text}{new.where}"
+        elif before.exact != after.exact and old.result == new.result:
+            is_array = after.text.startswith("constant")
+            yield (
+                f"{after.text} has new values{new.where}"
+                if is_array
+                else f"literal {after.text} has another type or other bits{new.where}"
+            )
+    if old.digest != new.digest:
+        yield from (change + new.where for change in _changed(old.settings, new.settings))
+        for name in {**old.attributes, **new.attributes}:
+            was, now = old.attributes.get(name, "unset"), new.attributes.get(name, "unset")
+            if was != now:
+                yield f"{new.name} {name}: {was} → {now}{new.where}"
+
+
+def _result_changes(old: Sequence[OpOutline], new: Sequence[OpOutline]) -> Iterator[str]:
+    for before, after in zip(old, new, strict=True):
+        if before.result != after.result:
+            yield f"result of {after.name}: {before.result} → {after.result}{after.where}"

@@ -1,0 +1,114 @@
+"""The arrays that a record reads and did not compute."""
+
+import dataclasses
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tenzr_lab.compat import arrays
+from tenzr_lab.program.ir import Value
+from tenzr_lab.program.source import Source
+
+MAX_RETAINED_BYTES = 256 * 2**20
+
+
+class TooMuchRetained(Exception):
+    """The record alone would keep more than `MAX_RETAINED_BYTES` of inputs alive."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Input:
+    value: Value
+    data: Any
+    """The array, or a copy of a NumPy array as it was when JAX read it."""
+    original: weakref.ref[Any] | None
+    """The object that the user may have a name for."""
+    source: Source | None
+    name: str | None = None
+
+    def is_retained(self) -> bool:
+        # The two references are `self.data` and the argument.
+        return isinstance(self.data, np.ndarray) or (
+            sys.getrefcount(self.data) <= 2 and not self.data.is_deleted()
+        )
+
+
+class Inputs:
+    """Inputs in order of first use."""
+
+    def __init__(self) -> None:
+        self.all: list[Input] = []
+        self._by_identity: dict[int, Input] = {}
+        self._bytes = 0
+
+    def of_device_array(self, array: Any, source: Source | None) -> Input:
+        known = self._by_identity.get(id(array))
+        if known is not None and known.data is array:
+            return known
+        self._check_room(0)
+        value = Value("", arrays.abstract(array), arrays.placement(array))
+        return self._add(Input(value, array, weakref.ref(array), source), id(array))
+
+    def of_host_array(self, array: np.ndarray, source: Source | None, taken: list[Any]) -> Input:
+        """`taken` collects the originals of one call's arguments, since two of them may hold equal data."""
+        matches = [
+            candidate for candidate in _distinct(arrays.host_arguments()) if _is_origin(candidate, array)
+        ]
+        unclaimed = (match for match in matches if not any(match is other for other in taken))
+        original = next(unclaimed, matches[0] if matches else None)
+        taken.append(original)
+        aval = arrays.abstract(array)
+        known = self._by_identity.get(id(original))
+        is_same_object = known is not None and known.original is not None and known.original() is original
+        if (
+            known is not None
+            and is_same_object
+            and known.value.aval == aval
+            and _same_bits(known.data, array)
+        ):
+            return known
+        self._check_room(array.nbytes)
+        reference = None if original is None else weakref.ref(original)
+        return self._add(
+            Input(Value("", aval), arrays.host_copy(array, aval), reference, source), id(original)
+        )
+
+    def _add(self, new: Input, identity: int) -> Input:
+        self.all.append(new)
+        self._by_identity[identity] = new
+        self._bytes += new.value.nbytes
+        return new
+
+    def _check_room(self, more: int) -> None:
+        if self._bytes + more > MAX_RETAINED_BYTES:
+            retained = sum(item.value.nbytes for item in self.all if item.is_retained())
+            if retained + more > MAX_RETAINED_BYTES:
+                raise TooMuchRetained
+
+    def release(self) -> None:
+        self.all.clear()
+        self._by_identity.clear()
+
+
+def _distinct(candidates: Any) -> list[np.ndarray]:
+    return list({id(candidate): candidate for candidate in candidates}.values())
+
+
+def _is_origin(candidate: np.ndarray, array: np.ndarray) -> bool:
+    if candidate.shape != array.shape or candidate.dtype.kind in "OSUMm":
+        return False
+    if candidate.dtype == array.dtype:
+        return np.may_share_memory(candidate, array) or _same_bits(candidate, array)
+    if candidate.dtype.kind == "c" and array.dtype.kind != "c":
+        return False
+    # JAX made a cast. A sample is enough to tell which argument it was of; data is always compared in full.
+    stride = slice(None, None, max(1, array.size // 1024))
+    with np.errstate(all="ignore"):
+        return _same_bits(candidate.flat[stride].astype(array.dtype), np.asarray(array).flat[stride])
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    first, second = (np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (a, b))
+    return np.array_equal(first, second)

@@ -1,0 +1,156 @@
+"""Finding the user's name for an array, down to `params['w']` or `model.layers[0].kernel`.
+
+The walk reads dictionaries and slots directly. It calls no property, `__getattr__`, `__repr__` or pytree
+rule, since any of them could have an effect that a plain run would not have.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import re
+import types
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tenzr_lab.compat import arrays, sources
+from tenzr_lab.units import clip
+
+_MAX_DEPTH = 12
+_MAX_OBJECTS = 20_000  # For each variable, so that a long list of numbers cannot use up the others' share.
+_MAX_TOTAL = 100_000
+_SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
+
+
+class Names:
+    """The first name found for each array. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def of(self, array: object) -> str | None:
+        reference, name = self._found.get(id(array), (None, None))
+        return name if reference is not None and reference() is array else None
+
+    def learn(self, variables: Iterable[tuple[str, Any]], *, follow_functions: bool = True) -> "Names":
+        """Name the arrays in these variables. Earlier variables and shorter paths come first."""
+        roots = list(variables)
+        # An array that is a variable of its own is called by that, even if an earlier one contains it.
+        for name, value in roots:
+            self._note(value, name)
+        seen: set[int] = set()
+        for root in roots:
+            queue = collections.deque([(*root, 0)])
+            limit = min(len(seen) + _MAX_OBJECTS, _MAX_TOTAL)
+            while queue and len(seen) < limit:
+                path, value, depth = queue.popleft()
+                if id(value) in seen or self._note(value, path) or depth == _MAX_DEPTH:
+                    continue
+                seen.add(id(value))
+                if not follow_functions or (used := _variables_used_by(value)) is None:
+                    queue.extend((path + step, child, depth + 1) for step, child in _children(value))
+                else:
+                    roots.extend(used)
+        return self
+
+    def _note(self, value: Any, name: str) -> bool:
+        if type(value) not in arrays.DEVICE_ARRAYS and not issubclass(type(value), np.ndarray):
+            return False
+        if self.of(value) is None:
+            self._found[id(value)] = weakref.ref(value), clip(name, 200)
+        return True
+
+
+def mentioned(text: str, namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The variables that appear in source text, in order of appearance."""
+    code = re.sub(r"(?m)^\s*#.*", "", text)
+    return [
+        (name, namespace[name])
+        for name in dict.fromkeys(re.findall(r"[^\W\d]\w*", code))
+        if name in namespace
+    ]
+
+
+def every_variable(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """All variables but IPython's history."""
+    return [(name, value) for name, value in list(namespace.items()) if not _HISTORY.fullmatch(str(name))]
+
+
+def _variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
+    """For one of the user's functions, the globals, closure variables and defaults that it can read."""
+    if type(value) is not types.FunctionType:
+        return None
+    code = value.__code__
+    if not sources.is_user_file(code.co_filename):
+        return [("", value.__wrapped__)] if hasattr(value, "__wrapped__") else []
+    used = [(name, value.__globals__[name]) for name in _global_names(code) if name in value.__globals__]
+    for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+            used.append((name, cell.cell_contents))
+    used += zip(
+        reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()), strict=False
+    )
+    return [*used, *(value.__kwdefaults__ or {}).items()]
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    """What an object holds, each with the text that leads to it."""
+    kind = type(value)
+    items: Iterable[tuple[Any, Any]]
+    if issubclass(kind, dict):
+        items, spell = dict.items(value), _subscript
+    elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        items, spell = zip(kind._fields, tuple.__iter__(value), strict=False), ".{}".format
+    elif base := next((base for base in (list, tuple, collections.deque) if issubclass(kind, base)), None):
+        items, spell = enumerate(base.__iter__(value)), _subscript
+    elif kind in _SCALARS or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
+        return
+    else:
+        items, spell = _attributes(value), functools.partial(_attribute, _is_library_type(kind))
+    for step, child in list(itertools.islice(items, _MAX_OBJECTS)):
+        if type(child) not in _SCALARS:
+            yield spell(step), child
+
+
+def _subscript(key: Any) -> str:
+    is_plain = type(key) in _SCALARS or (type(key) is tuple and all(type(item) in _SCALARS for item in key))
+    return f"[{clip(repr(key), 60)}]" if is_plain else f"[<{type(key).__name__}>]"
+
+
+def _attribute(of_library: bool, name: Any) -> str:
+    # A library's private field, such as a flax variable's `_raw_value`, is not how the user spells it.
+    return "" if type(name) is not str or (of_library and name.startswith("_")) else f".{name}"
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    for name, descriptor in _fields(type(value)):
+        with contextlib.suppress(AttributeError, TypeError):  # An empty slot.
+            field = descriptor.__get__(value)
+            found += list(field.items()) if name == "__dict__" and type(field) is dict else [(name, field)]
+    return found
+
+
+def _fields(kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, descriptor)
+        for base in kind.__mro__
+        for name, descriptor in vars(base).items()
+        if type(descriptor) is types.MemberDescriptorType
+        or (name == "__dict__" and type(descriptor) is types.GetSetDescriptorType)
+    ]
+
+
+def _is_library_type(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in ("flax", "equinox", "jax", "optax")

@@ -1,0 +1,147 @@
+"""From what a recorder saw to a `Record`: choosing the outputs, and naming them and the inputs."""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tenzr_lab.capture import names
+from tenzr_lab.capture.inputs import Input
+from tenzr_lab.capture.liveness import Result
+from tenzr_lab.capture.record import Gap, Record, Replay
+from tenzr_lab.capture.recorder import Recorder
+from tenzr_lab.program.ir import Value, needed_for
+from tenzr_lab.program.program import assemble
+from tenzr_lab.program.source import Source
+from tenzr_lab.program.text import distinct
+
+
+def finish(
+    recorder: Recorder, text: str, namespace: Mapping[str, Any], only: Sequence[str], value: Any = None
+) -> Record:
+    """Close a recording.
+
+    Args:
+        text: The code that ran.
+        namespace: Its variables, as they are now.
+        only: If not empty, the variables whose arrays are the outputs.
+        value: The value of the code's last expression.
+    """
+    gaps = list(recorder.gaps.values())
+    if not recorder.steps or "failed" in recorder.gaps:
+        return Record(None, gaps)
+    kept = names.Names().learn(names.mentioned(text, namespace))
+    everything = _chosen(recorder, kept, namespace, value)
+    chosen = _restricted(recorder, namespace, only, gaps) if only else everything
+    if not chosen:
+        if not gaps:
+            gaps.append(
+                Gap("unrecorded", None, "array operations ran, but none of their results was kept or shown")
+            )
+        return Record(None, gaps)
+
+    results = [result.value for result, _ in chosen]
+    steps = needed_for(results, recorder.steps)
+    atoms = [recorder.atoms[result] for result in results]
+    # A step may ignore an operand that the program then does not need. A replay still has to pass it.
+    used = {*atoms, *(atom for op in needed_for(atoms, recorder.builder.ops) for atom in op.inputs)}
+    replayed = {atom for step in steps for atom in step.inputs}
+    inputs = [item for item in recorder.inputs.all if item.value in used]
+    others = [item for item in recorder.inputs.all if item.value in replayed - used]
+
+    by_line = _LineNames()
+    input_names = _input_names(inputs, kept, namespace, by_line)
+    public = {
+        i.value: Value(name, i.value.aval, i.value.placement)
+        for i, name in zip(inputs, input_names, strict=True)
+    }
+    outputs = [
+        (name or by_line(result.source), atom) for (result, name), atom in zip(chosen, atoms, strict=True)
+    ]
+    partial = recorder.partial
+    if len(steps) < len(needed_for([result.value for result, _ in everything], recorder.steps)):
+        partial = partial or "--only keeps part of the work"
+
+    eager = [
+        array if (array := r.reference()) is not None and not array.is_deleted() else None for r, _ in chosen
+    ]
+    start = time.perf_counter()
+    for array in eager:
+        if array is not None:
+            array.block_until_ready()
+    return Record(
+        program=assemble(public, recorder.builder.ops, outputs, tuple(recorder.settings.items())),
+        gaps=gaps,
+        inputs=[item.data for item in inputs],
+        outputs=eager,
+        replay=Replay({item.value: item.data for item in (*inputs, *others)}, steps, results),
+        partial=partial,
+        acted=recorder.acted,
+        warm_seconds=max(0.0, recorder.warm_seconds) + time.perf_counter() - start,
+    )
+
+
+def _chosen(
+    recorder: Recorder, kept: names.Names, namespace: Mapping[str, Any], value: Any
+) -> list[tuple[Result, str | None]]:
+    """The outputs, in the order that they were computed, so that their names play no part."""
+    liveness = recorder.liveness
+    displayed = names.Names().learn([("", value)], follow_functions=False)
+
+    def has_strangers() -> bool:
+        return any(
+            not (result.shown or result.is_storage) and kept.of(array) is None and displayed.of(array) is None
+            for result, array in liveness.alive()
+        )
+
+    if has_strangers():
+        kept.learn(names.every_variable(namespace))
+    # What is left is held somewhere that has no name, or is garbage in a cycle. Garbage must not become an
+    # output, or the key would depend on when the collector last ran.
+    for generation in (1, 2):
+        if has_strangers():
+            with liveness:
+                gc.collect(generation)
+    alive = {result: kept.of(array) for result, array in liveness.alive()}
+    return [
+        (result, alive.get(result))
+        for result in liveness.results
+        if result.shown or (result in alive and (alive[result] is not None or not result.is_storage))
+    ]
+
+
+def _restricted(
+    recorder: Recorder, namespace: Mapping[str, Any], only: Sequence[str], gaps: list[Gap]
+) -> list[tuple[Result, str | None]]:
+    chosen: dict[Result, str] = {}
+    for variable in only:
+        inside = names.Names().learn([(variable, namespace.get(variable))], follow_functions=False)
+        found = {result: name for result, array in recorder.liveness.alive() if (name := inside.of(array))}
+        if not found:
+            gaps.append(Gap("unrecorded", None, f"--only {variable}: it holds no result of a recorded op"))
+        chosen = found | chosen
+    return [(result, chosen[result]) for result in recorder.liveness.results if result in chosen]
+
+
+class _LineNames:
+    """Calls an array that has no name by its line: `<line 3>`, then `<line 3 #2>`."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def __call__(self, source: Source | None) -> str:
+        where = "unnamed" if source is None else str(source).replace(", ", " ")
+        self._counts[where] += 1
+        return f"<{where}>" if self._counts[where] == 1 else f"<{where} #{self._counts[where]}>"
+
+
+def _input_names(
+    inputs: Sequence[Input], kept: names.Names, namespace: Mapping[str, Any], by_line: _LineNames
+) -> list[str]:
+    # A NumPy array that the code itself made has its name only now.
+    late = {item: item.original() for item in inputs if item.name is None and item.original is not None}
+    if any(array is not None and kept.of(array) is None for array in late.values()):
+        kept.learn(names.every_variable(namespace))
+    found = [item.name or kept.of(late.get(item)) or by_line(item.source) for item in inputs]
+    return distinct(found)

@@ -1,0 +1,45 @@
+"""What a capture yields."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from tenzr_lab.program.ir import Atom, Step, Value
+from tenzr_lab.program.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """Something that the code did and that its program leaves out."""
+
+    kind: Literal["limit", "effect", "unrecorded", "failed"]
+    line: int | None
+    message: str
+    error: BaseException | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """The calls behind a program, as JAX was asked to make them."""
+
+    inputs: Mapping[Value, Any]
+    steps: Sequence[Step]
+    results: Sequence[Atom]
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A program with the data that it ran on. It holds arrays, so it must not outlive the making of a report."""
+
+    program: Program | None
+    gaps: Sequence[Gap] = ()
+    inputs: Sequence[Any] = ()
+    outputs: Sequence[Any | None] = ()
+    """The eager result for each output, or None where it is gone."""
+    replay: Replay | None = None
+    partial: str | None = None
+    """Why the program is less than all the array work that the code did, if it is."""
+    acted: bool = False
+    """Whether an op had an effect or donated an array."""
+    warm_seconds: float = 0.0
+    """A rough guess at how long the code would take to run again."""

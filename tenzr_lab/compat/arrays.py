@@ -1,0 +1,91 @@
+"""Arrays and their types, where JAX's public interface stops short."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, dtypes, literals
+from jax._src.array import ArrayImpl
+from jax._src.random.prng import PRNGKeyArray
+
+from tenzr_lab.compat.sources import is_jax_file, is_own_file
+
+Aval = Any
+"""JAX's abstract value: shape, dtype, weak type and sharding."""
+
+DEVICE_ARRAYS = (ArrayImpl, PRNGKeyArray)
+
+
+def is_device_array(value: object) -> bool:
+    # `isinstance` would ask a proxy object for its `__class__`, and accepts tracers.
+    return type(value) in DEVICE_ARRAYS
+
+
+def is_abstract(value: object) -> bool:
+    """Whether a value has a type but no data."""
+    return isinstance(value, (jax.ShapeDtypeStruct, core.AbstractValue, core.Tracer))
+
+
+def is_array_type(aval: Aval) -> bool:
+    """False for refs, tokens and types that libraries define."""
+    return type(aval) is core.ShapedArray
+
+
+def abstract(value: Any) -> Aval:
+    """The type that JAX gives to an array, a scalar or a `ShapeDtypeStruct`."""
+    return core.shaped_abstractify(value)
+
+
+def short_dtype(dtype: Any) -> str:
+    return dtypes.short_dtype_name(dtype)
+
+
+def key_storage(value: object) -> Any | None:
+    """The integer array inside a typed PRNG key, without running an op."""
+    return value._base_array if type(value) is PRNGKeyArray else None  # type: ignore[attr-defined]
+
+
+def to_host(value: Any) -> np.ndarray:
+    """Any array's data as NumPy; a typed key gives its integers."""
+    storage = key_storage(value)
+    return np.asarray(value if storage is None else storage)
+
+
+def host_copy(value: Any, aval: Aval) -> np.ndarray:
+    """A private copy of host data that JAX will read with exactly this type, weak or 64-bit as it may be."""
+    return literals.TypedNdArray(np.array(value, dtype=aval.dtype), aval=aval)
+
+
+def placement(value: Any) -> Any | None:
+    """The sharding that a value is committed to, or None if JAX may move it."""
+    if is_device_array(value):
+        return value.sharding if value.committed else None
+    return value.sharding if isinstance(value, jax.ShapeDtypeStruct) else None
+
+
+def specification(aval: Aval, sharding: Any | None) -> jax.ShapeDtypeStruct:
+    """A stand-in for an input, to lower with."""
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def host_arguments() -> Iterator[np.ndarray]:
+    """The NumPy arrays that the caller gave to the JAX call in progress, outermost frame first.
+
+    A primitive sees only a view or a 32-bit copy of such an array. The original, which is the object
+    that has a name, is still held by JAX's frames.
+    """
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_own_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    while frame is not None and is_jax_file(frame.f_code.co_filename):
+        frames.append(frame)
+        frame = frame.f_back
+    for frame in reversed(frames):
+        for local in list(frame.f_locals.values()):
+            for value in local if type(local) in (tuple, list) else (local,):
+                if type(value) is np.ndarray:
+                    yield value

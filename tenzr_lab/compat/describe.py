@@ -1,0 +1,182 @@
+"""Exact descriptions of the values among a primitive's parameters, for keys.
+
+Equal descriptions mean interchangeable values. Neither `==` nor `repr` promises that: `0.0 == -0.0`,
+`1 == True`, and a mesh's repr hides the order of its devices. A value of a kind that is not known here
+gets a description that equals no other, so the doubt costs a miss.
+"""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import struct
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, dtypes, effects, layout, named_sharding
+from jax._src.random import prng
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from tenzr_lab.compat import jaxprs
+from tenzr_lab.compat.arrays import to_host
+
+# Names, derivative rules and hints, which never reach the executable.
+_IGNORED = {
+    "jit": {"name", "donated_invars", "keep_unused"},
+    "custom_jvp_call": {"jvp_jaxpr_fun", "symbolic_zeros"},
+    "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees", "symbolic_zeros"},
+    "name": {"name"},
+    "reduce": {"computation"},
+    "remat2": {"policy"},
+}
+_SAID_BY_REPR = (
+    PartitionSpec,
+    AbstractMesh,
+    named_sharding.UnspecifiedValue,
+    layout.Layout,
+    type(layout.Layout.AUTO),
+    range,
+    types.EllipsisType,
+)
+
+
+def relevant_params(call: jaxprs.Call) -> dict[str, Any]:
+    ignored = _IGNORED.get(call.primitive.name, ())
+    return {name: value for name, value in call.params.items() if name not in ignored}
+
+
+def array_digest(array: Any) -> str:
+    data = np.ascontiguousarray(to_host(array)).reshape(-1)
+    return hashlib.sha256(data.view(np.uint8).data).hexdigest()
+
+
+def describe(value: Any, of_jaxpr: Callable[[jaxprs.Jaxpr], str] | None = None) -> str:
+    """A text that two values share only if either could stand for the other."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str, bytes):
+        return repr(value)
+
+    def each(items: Any) -> list[str]:
+        return [describe(item, of_jaxpr) for item in items]
+
+    if isinstance(value, prng.PRNGImpl):
+        is_builtin = value.seed.__module__.startswith("jax.") and prng.prngs.get(value.name) is value
+        return f"prng({value.name if is_builtin else each(value)})"
+    if isinstance(value, _SAID_BY_REPR):
+        return repr(value)
+    if isinstance(value, (tuple, list)):
+        return f"{kind.__name__}({','.join(each(value))})"
+    if jaxprs.is_jaxpr(value) and of_jaxpr is not None:
+        return of_jaxpr(value)
+    if isinstance(value, enum.Enum):
+        return f"{kind.__name__}.{value.name}"
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, np.integer):
+        return repr(int(value))
+    if kind in (float, complex):
+        return f"{kind.__name__}({struct.pack('<dd', value.real, value.imag).hex()})"
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        return f"array({value.dtype.name},{value.shape},{array_digest(value)})"
+    if isinstance(value, (set, frozenset)):
+        return f"set({','.join(sorted(each(value)))})"
+    if isinstance(value, Mapping):
+        return f"map({','.join(sorted(each(value.items())))})"
+    if kind is slice:
+        return f"slice({each((value.start, value.stop, value.step))})"
+    if (parts := _parts_of_jax_object(value)) is not None:
+        return f"{kind.__name__}({','.join(each(parts))})"
+    if isinstance(value, type) and (issubclass(value, np.generic) or kind is type(jax.numpy.float32)):
+        return f"type({value.__name__})"
+    if kind is types.MethodType:
+        return f"method({_identity(value.__self__)},{_identity(value.__func__)})"
+    if kind is np.ufunc and getattr(np, value.__name__, None) is value:
+        return f"numpy.{value.__name__}"
+    return _identity(value) if callable(value) else _unique()
+
+
+def _parts_of_jax_object(value: Any) -> Any | None:
+    kind = type(value)
+    if kind is core.ShapedArray:
+        mesh = value.sharding.mesh
+        sharded = () if mesh.empty else (mesh, value.sharding.spec, repr(value.manual_axis_type))
+        laid_out = repr(getattr(value, "layout", None))
+        return value.shape, value.dtype, value.weak_type, value.memory_space, laid_out, *sharded
+    if isinstance(value, core.AbstractValue):
+        return (repr(value), getattr(value, "inner_aval", None)) if _is_jax_type(kind) else None
+    if isinstance(value, dtypes.ExtendedDType):
+        return (value._impl,) if kind is prng.KeyTy else None
+    if isinstance(value, jax.Device):
+        return value.platform, value.id
+    if kind is Mesh:
+        return () if value.empty else (value.abstract_mesh, tuple(value.devices.flat))
+    if kind is NamedSharding:
+        return value.mesh, value.spec, value.memory_kind, value._logical_device_ids
+    if kind is SingleDeviceSharding:
+        return tuple(value.device_set), value.memory_kind
+    if isinstance(value, Sharding):
+        return (repr(value), tuple(value._device_assignment)) if _is_jax_type(kind) else None
+    if kind is jax.tree_util.PyTreeDef:
+        node = value.node_data()
+        return () if node is None else (node[0].__module__, node[0].__qualname__, node[1], value.children())
+    if not _is_jax_type(kind):
+        return None
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    # `scan` describes its operands with these in 0.12.
+    is_tree = kind.__module__ == "jax._src.flattree" or kind.__name__ in ("RightsOnly", "Either")
+    if (is_tree or isinstance(value, effects.Effect)) and hasattr(value, "__dict__"):
+        return [(name, field) for name, field in sorted(vars(value).items()) if name != "_hash"]
+    return None
+
+
+def _is_jax_type(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("jax", "jaxlib")
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_type(aval: Any) -> str:
+    return describe(aval)
+
+
+@functools.lru_cache(maxsize=256)
+def describe_context(context: Any) -> str:
+    return hashlib.sha256(describe(jaxprs.context_settings(context)).encode()).hexdigest()[:32]
+
+
+_builtin_primitives: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def describe_primitive(primitive: Any) -> str:
+    """JAX's own go by name. Anyone else's may share a name, or be given a new lowering rule at any time."""
+    if primitive not in _builtin_primitives:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("jax."):
+                for value in list(getattr(module, "__dict__", {}).values()):
+                    if issubclass(type(value), core.Primitive):
+                        _builtin_primitives[value] = True
+    return primitive.name if _builtin_primitives.setdefault(primitive, False) else _unique()
+
+
+_identities: dict[int, str] = {}
+
+
+def _identity(value: object) -> str:
+    # An `id` alone would be given to another object once this one is gone.
+    if id(value) not in _identities:
+        try:
+            weakref.finalize(value, _identities.pop, id(value), None).atexit = False
+        except TypeError:
+            return _unique()
+        _identities[id(value)] = _unique()
+    return _identities[id(value)]
+
+
+def _unique() -> str:
+    return f"object({uuid.uuid4().hex})"

@@ -1,0 +1,275 @@
+"""Reading, rewriting and re-binding jaxprs.
+
+In jax 0.10 a `ClosedJaxpr` pairs a `Jaxpr` with its constants; in 0.12 they are one class.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax._src import core
+from jax._src.interpreters import partial_eval
+from jax._src.sharding_impls import UNSPECIFIED
+
+from tenzr_lab.compat.arrays import host_copy
+
+Jaxpr = Any
+_ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
+_JAXPRS = (core.Jaxpr, _ClosedJaxpr)
+
+PRINTS = frozenset({"debug_print", "debug_callback"})
+_CALLBACKS = PRINTS | {"pure_callback", "io_callback", "buffer_callback"}
+# Effects that stay inside a program, and so may be repeated.
+_INTERNAL_EFFECTS = {
+    "AccumEffect",
+    "InternalMutableArrayEffect",
+    "NamedAxisEffect",
+    "NoDCEEffect",
+    "ReadEffect",
+    "WriteEffect",
+}
+_TRANSPARENT = {"custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"}
+
+
+class Call(NamedTuple):
+    """A primitive with its parameters, and the per-equation settings that it was bound under."""
+
+    primitive: Any
+    params: Mapping[str, Any]
+    context: Any
+
+    def bind(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Run the primitive, or stage it if a trace is current."""
+        params = self.primitive.get_bind_params(self.params)
+        with self.context.manager:
+            results = self.primitive.bind(*args, **params)
+        return results if self.primitive.multiple_results else (results,)
+
+
+def current_context() -> Any:
+    return core.JaxprEqnContext()
+
+
+def context_settings(context: Any) -> dict[str, Any]:
+    """The per-equation settings, by name."""
+    names = [name for name in context.__slots__ if name not in ("configs", "__weakref__")]
+    settings = {name: getattr(context, name) for name in names}
+    if hasattr(context, "configs"):
+        settings.update(zip(core.config.jaxpr_eqn_ctx_names(), context.configs, strict=True))
+    return settings
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, _JAXPRS)
+
+
+def is_literal(atom: object) -> bool:
+    return type(atom) is core.Literal
+
+
+def constants(jaxpr: Jaxpr) -> list[tuple[Any, Any]]:
+    """Each constant's variable and value."""
+    return list(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
+
+
+def parameters(jaxpr: Jaxpr) -> list[Any]:
+    """The variables that a caller supplies."""
+    return [*jaxpr.constvars[len(getattr(jaxpr, "consts", ())) :], *jaxpr.invars]
+
+
+def function_name(jaxpr: Jaxpr) -> str:
+    return jaxpr.debug_info.func_name or "body"
+
+
+def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
+    """The jaxprs among a primitive's parameters."""
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if is_jaxpr(item):
+                yield item
+
+
+def inlined(call: Call) -> Jaxpr | None:
+    """The body of a call that leaves no trace under `jax.jit`, as most of `jnp`'s functions do."""
+    name, params = call.primitive.name, call.params
+    if name in _TRANSPARENT:
+        return params["call_jaxpr"]
+    if name != "jit" or params["compiler_options_kvs"]:
+        return None
+    # A bool in 0.10, an enum in 0.12.
+    early = params["inline"] is True or getattr(params["inline"], "name", "") == "JAX_EARLY"
+    placed = any(s is not UNSPECIFIED for s in (*params["in_shardings"], *params["out_shardings"]))
+    laid_out = any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
+    return params["jaxpr"] if early and not placed and not laid_out else None
+
+
+def reaches_outside(call: Call, avals: Sequence[Any]) -> bool:
+    """Whether the primitive itself, not one nested in it, calls Python or has an effect."""
+    if call.primitive.name in _CALLBACKS:
+        return True
+    rule = call.primitive.abstract_eval
+    if "_effect_free" in getattr(rule, "__qualname__", "") or any(True for _ in nested(call.params)):
+        return False
+    try:
+        return has_outside_effect(rule(*avals, **call.params)[1])
+    except NotImplementedError:
+        return False  # Without the rule it cannot be staged either, so it is never run again.
+
+
+def equation_reaches_outside(equation: Any) -> bool:
+    """`reaches_outside`, for a primitive that has been staged."""
+    if equation.primitive.name in _CALLBACKS:
+        return True
+    return has_outside_effect(equation.effects) and not any(True for _ in nested(equation.params))
+
+
+def has_outside_effect(effects: Any) -> bool:
+    return any(type(effect).__name__ not in _INTERNAL_EFFECTS for effect in effects)
+
+
+def has_prints(jaxpr: Jaxpr) -> bool:
+    return any(map(_is_print_effect, jaxpr.effects))
+
+
+def prints(call: Call) -> bool:
+    """Whether there is a debug print or callback anywhere inside a call."""
+    return any(map(has_prints, nested(call.params)))
+
+
+def _is_print_effect(effect: Any) -> bool:
+    return type(effect).__name__.endswith("DebugEffect")
+
+
+def closes_over_ref(call: Call) -> bool:
+    return any(isinstance(value, core.Ref) for jaxpr in nested(call.params) for _, value in constants(jaxpr))
+
+
+def donates(call: Call) -> bool:
+    if call.primitive.name == "device_put":
+        return any(semantics.name == "DONATE_INPUT" for semantics in call.params["copy_semantics"])
+    return any(call.params.get("donated_invars", ()))
+
+
+def without_donation(call: Call) -> Call:
+    if not donates(call):
+        return call
+    if call.primitive.name == "device_put":
+        kinds = call.params["copy_semantics"]
+        change = {"copy_semantics": (type(kinds[0]).ALWAYS_COPY,) * len(kinds)}
+    else:
+        change = {"donated_invars": (False,) * len(call.params["donated_invars"])}
+    return call._replace(params={**call.params, **change})
+
+
+def hoist_constants(call: Call, wanted: Callable[[Any], bool]) -> tuple[Call, list[Any]]:
+    """Turn some of the arrays that a jitted function closes over into its leading arguments."""
+    if call.primitive.name != "jit" or not any(map(wanted, call.params["jaxpr"].consts)):
+        return call, []
+    params, old = dict(call.params), call.params["jaxpr"]
+    moved = [pair for pair in constants(old) if wanted(pair[1])]
+    kept = [pair for pair in constants(old) if not wanted(pair[1])]
+    invars = [*(var for var, _ in moved), *old.invars]
+    info = old.debug_info.with_unknown_names()
+    jaxpr = core.Jaxpr([v for v, _ in kept], invars, old.outvars, old.eqns, old.effects, info, old.is_high)
+    params["jaxpr"] = _ClosedJaxpr(jaxpr, [value for _, value in kept])
+    for name, filler in (("in_shardings", UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
+        params[name] = (filler,) * len(moved) + tuple(params[name])
+    return call._replace(params=params), [value for _, value in moved]
+
+
+def lowered_form(jaxpr: Jaxpr) -> Jaxpr:
+    """A traced jaxpr with JAX's high-level primitives expanded, as they are before lowering."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+
+
+class _Frozen(NamedTuple):
+    jaxpr: Jaxpr | None  # None if nothing changed: the entry must not keep its own key alive.
+    copies: dict[int, tuple[np.ndarray, np.ndarray]]
+
+
+_frozen: dict[bool, weakref.WeakKeyDictionary[Jaxpr, _Frozen]] = {
+    False: weakref.WeakKeyDictionary(),
+    True: weakref.WeakKeyDictionary(),
+}
+
+
+def freeze(jaxpr: Jaxpr, *, mute: bool) -> Jaxpr:
+    """A jaxpr that owns its NumPy constants at every depth, and without its debug prints if `mute`.
+
+    JAX captures NumPy arrays by reference. One that changed between making a key and lowering would
+    put the wrong executable under that key.
+    """
+    return _freeze(jaxpr, mute).jaxpr or jaxpr
+
+
+def freeze_call(call: Call, *, mute: bool) -> Call:
+    params = _map_nested(call.params, lambda jaxpr: freeze(jaxpr, mute=mute))
+    return call if params is call.params else call._replace(params=params)
+
+
+def _freeze(jaxpr: Jaxpr, mute: bool) -> _Frozen:
+    known = _frozen[mute].get(jaxpr)
+    if known is not None and all(live.tobytes() == copy.tobytes() for live, copy in known.copies.values()):
+        return known
+    copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def own(value: Any, aval: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        copies[id(value)] = value, value.copy()
+        return host_copy(value, aval) if value.dtype != aval.dtype else copies[id(value)][1]
+
+    def atom(old: Any) -> Any:
+        mutable = is_literal(old) and isinstance(old.val, np.ndarray)
+        return core.Literal(own(old.val, old.aval), old.aval) if mutable else old
+
+    def inner(child: Jaxpr) -> Jaxpr:
+        frozen = _freeze(child, mute)
+        copies.update(frozen.copies)
+        return frozen.jaxpr or child
+
+    def effects(old: Any) -> Any:
+        return {effect for effect in old if not _is_print_effect(effect)} if mute else old
+
+    equations = [
+        e.replace(
+            invars=[*map(atom, e.invars)], params=_map_nested(e.params, inner), effects=effects(e.effects)
+        )
+        for e in jaxpr.eqns
+        if not (mute and e.primitive.name in PRINTS)
+    ]
+    outvars = [*map(atom, jaxpr.outvars)]
+    values = [own(value, var.aval) for var, value in constants(jaxpr)]
+    result = None
+    if copies or (mute and has_prints(jaxpr)):
+        info = jaxpr.debug_info
+        parts = (
+            jaxpr.constvars,
+            jaxpr.invars,
+            outvars,
+            equations,
+            effects(jaxpr.effects),
+            info,
+            jaxpr.is_high,
+        )
+        if _ClosedJaxpr is core.Jaxpr:
+            result = core.Jaxpr(*parts, consts=values)
+        else:
+            result = core.Jaxpr(*parts)
+            result = _ClosedJaxpr(result, values) if isinstance(jaxpr, _ClosedJaxpr) else result
+    _frozen[mute][jaxpr] = frozen = _Frozen(result, copies)
+    return frozen
+
+
+def _map_nested(params: Mapping[str, Any], change: Callable[[Jaxpr], Jaxpr]) -> Mapping[str, Any]:
+    changed = {}
+    for name, value in params.items():
+        if is_jaxpr(value):
+            if (new := change(value)) is not value:
+                changed[name] = new
+        elif isinstance(value, tuple) and any(map(is_jaxpr, value)):
+            items = [change(item) if is_jaxpr(item) else item for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                changed[name] = getattr(value, "_make", tuple)(items)
+    return {**params, **changed} if changed else params

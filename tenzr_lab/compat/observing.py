@@ -1,0 +1,225 @@
+"""Watching JAX execute, without changing what it computes.
+
+A `Trace` with no tracers is made current. It runs each primitive as the top level would, tells its
+observers, and returns the real arrays. While it is current, a few patches keep the rest of JAX, and flax,
+believing that they are at top level.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+from jax._src import config, core, pjit
+from jax._src.array import ArrayImpl
+from jax._src.random import prng
+
+from tenzr_lab.compat.jaxprs import Call, current_context
+
+
+class Observer(Protocol):
+    """Is told what JAX does on one thread. Its methods must not raise."""
+
+    def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """A primitive ran."""
+
+    def missed(self, what: str, args: Sequence[Any]) -> None:
+        """Array work ran that cannot be seen op by op."""
+
+    def read(self, array: Any) -> None:
+        """Python is about to look at an array's data."""
+
+
+class _Recorder(core.Trace):
+    def __init__(self) -> None:
+        super().__init__()
+        self.observers: tuple[Observer, ...] = ()
+        self.own_key = self._weakref
+
+    def attach(self, observers: tuple[Observer, ...]) -> None:
+        # `jit` keys its C++ fast path on this reference. Borrowing the top level's lets warm calls bypass
+        # a recorder that has nobody to tell; it cannot simply leave, because `bind` puts it back.
+        self.observers = observers
+        self._weakref = self.own_key if observers else core.eval_trace._weakref
+        if core.trace_ctx.trace is self:
+            core.trace_ctx.set_trace(self)
+
+    def stage_value(self, value: Any) -> Any:
+        return value if isinstance(value, jax.Array) else self.process_primitive(core.stage_p, [value], {})
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /) -> Any:
+        with core.eval_context():
+            if primitive is pjit.jit_p and _checks_nans():
+                # As in a plain call, the error must reach the frame that can run the Python function again.
+                results = pjit._pjit_call_impl_python(*args, **params)[0]
+            else:
+                results = core.eval_trace.process_primitive(primitive, args, params)
+            for observer in self.observers:
+                call = Call(primitive, params, current_context())
+                observer.executed(call, args, results if primitive.multiple_results else [results])
+        return results
+
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any
+    ) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
+        # Staging the body would run its Python a second time.
+        with core.eval_context():
+            for observer in self.observers:
+                observer.missed("shard_map outside jax.jit", args)
+            return core.eval_trace.process_shard_map(primitive, fun, args, **params)
+
+    def cur_qdd(self, value: Any) -> Any:
+        return core.eval_trace.cur_qdd(value)
+
+
+def _checks_nans() -> bool:
+    return (config.debug_nans.value or config.debug_infs.value) and not config.debug_key_reuse.value
+
+
+class _Thread(threading.local):
+    # One for a thread's life: each new trace would add entries to the fast-path cache of every function.
+    def __init__(self) -> None:
+        self.recorder = _Recorder()
+
+
+_thread = _Thread()
+
+
+def under_transformation() -> bool:
+    """Whether this code is being traced, by `jit`, `grad` or the like."""
+    return core.trace_ctx.trace not in (core.eval_trace, _thread.recorder, None)
+
+
+def is_observed() -> bool:
+    """Whether ops bound now reach an observer."""
+    recorder = _thread.recorder
+    return core.trace_ctx.trace is recorder and bool(recorder.observers)
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Tell `observer` about this thread's array operations."""
+    recorder, trace, axes = _thread.recorder, core.trace_ctx.trace, core.trace_ctx.axis_env
+    try:
+        _patches.acquire(observer)
+        recorder.attach((*recorder.observers, observer))
+        core.trace_ctx.set_trace(recorder)
+        yield
+    finally:
+        # Set outright, since Ctrl-C may have cut short the clean-up of a transformation inside.
+        core.trace_ctx.set_trace(trace)
+        core.trace_ctx.set_axis_env(axes)
+        detach(observer)
+        _patches.release(observer)
+
+
+def detach(observer: Observer) -> None:
+    """Stop telling `observer`. With none left, JAX runs at its plain speed."""
+    recorder = _thread.recorder
+    recorder.attach(tuple(other for other in recorder.observers if other is not observer))
+
+
+@contextlib.contextmanager
+def stepping_aside(what: str) -> Iterator[None]:
+    """Let code that measures time run unobserved."""
+    if not is_observed():
+        yield
+        return
+    for observer in _thread.recorder.observers:
+        observer.missed(what, ())
+    with core.eval_context():
+        yield
+
+
+# At top level these two run their operation directly, and the recorder would never see it.
+_DISPATCHERS = ("_run_python_pjit", "device_put")
+_is_top_level = core.TracingContext.is_top_level
+_init_opaque_state = core.OpaqueTraceState.__init__
+_array_value, _array_item = ArrayImpl._value, ArrayImpl.item
+_iterate_keys = prng.PRNGKeyArray.__iter__
+
+
+def _patched_is_top_level(context: Any) -> bool:
+    # `set_mesh` refuses to run under a trace, and `pmap` shards its results differently.
+    if type(context.trace) is not _Recorder:
+        return _is_top_level(context)
+    caller: Any = sys._getframe(1)
+    if caller.f_code.co_name == "trace_state_clean":
+        caller = caller.f_back
+    if caller.f_code.co_name in _DISPATCHERS and core.trace_state.value is context.trace.own_key:
+        return False
+    return context.axis_env is core.top_axis_env
+
+
+def _patched_init_opaque_state(state: Any, trace: Any) -> None:
+    # flax refuses to change a module under any trace but the one that it was made under.
+    _init_opaque_state(state, core.eval_trace._weakref if type(trace()) is _Recorder else trace)
+
+
+def _announce_read(array: Any) -> None:
+    # A read under `grad` or `jit` counts too; one by the workbench, at the top level, does not.
+    if core.trace_ctx.trace is not core.eval_trace:
+        for observer in _thread.recorder.observers:
+            observer.read(array)
+
+
+def _patched_value(array: Any) -> Any:
+    _announce_read(array)
+    return _array_value.__get__(array)
+
+
+def _patched_item(array: Any, *index: int) -> Any:
+    _announce_read(array)
+    return _array_item(array, *index)
+
+
+def _patched_iterate_keys(keys: Any) -> Iterator[Any]:
+    # JAX unwraps and wraps here without primitives, so `a, b = split(key)` would cut the data flow.
+    if not is_observed() or not keys.shape or config.debug_key_reuse.value:
+        return _iterate_keys(keys)
+    return (prng.random_wrap(row, impl=keys._impl) for row in prng.random_unwrap(keys))
+
+
+class _Patches:
+    """Patches that are in place while any thread is observed. They do nothing on other threads."""
+
+    def __init__(self, *patches: tuple[type, str, Any]) -> None:
+        self._patches = [(owner, name, new, vars(owner)[name]) for owner, name, new in patches]
+        self._holders: set[int] = set()
+        self._lock = threading.RLock()
+
+    def acquire(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(id(holder))
+            for owner, name, new, _ in self._patches:
+                setattr(owner, name, new)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(id(holder))
+            if not self._holders:
+                for owner, name, _, old in self._patches:
+                    setattr(owner, name, old)
+
+
+_patches = _Patches(
+    (core.TracingContext, "is_top_level", _patched_is_top_level),
+    (core.OpaqueTraceState, "__init__", _patched_init_opaque_state),
+    (ArrayImpl, "_value", property(_patched_value)),
+    (ArrayImpl, "item", _patched_item),
+    (prng.PRNGKeyArray, "__iter__", _patched_iterate_keys),
+)

@@ -1,0 +1,62 @@
+"""What JAX's lowered and compiled stages know about their PJRT client, and do not say in public."""
+
+import re
+from typing import Any
+
+import jax
+import jaxlib
+from jax._src import xla_bridge
+
+from tenzr_lab.compat import arrays
+from tenzr_lab.compat.describe import array_digest, describe
+
+
+def client_revision() -> str:
+    client = xla_bridge.get_backend()
+    return f"jaxlib {jaxlib.__version__}, {client.platform} ({client.platform_version})"
+
+
+def device_text(compiled: Any) -> str:
+    """`cpu`, `NVIDIA H100` or `2 × cpu`."""
+    devices = compiled.runtime_executable().local_devices()
+    return devices[0].device_kind if len(devices) == 1 else f"{len(devices)} × {devices[0].device_kind}"
+
+
+def executable_bytes(compiled: Any) -> int:
+    """The size of an executable when serialised, with its constants. On CPU, PJRT reports a code size of 0."""
+    loaded = compiled.runtime_executable()
+    try:
+        code = len(loaded.client.serialize_executable(loaded))
+    except jax.errors.JaxRuntimeError:
+        code = loaded.size_of_generated_code_in_bytes() or len(compiled.as_text())
+    return code + sum(constant.nbytes for constant in compiled._params.const_args)
+
+
+def module_identity(module: Any, text: str) -> list[str] | None:
+    """Everything in a lowered module that an executable depends on, or None if that includes Python objects.
+
+    The text alone is not enough. It has neither weak types nor devices, and in 0.12 large constants are
+    hidden arguments.
+    """
+    lowering = module._lowering
+    args = lowering.compile_args
+    if args["host_callbacks"] or args["keepalive"] or args["mut"] is not None:
+        return None
+    names = "global_in_avals global_out_avals in_shardings out_shardings in_layouts out_layouts committed"
+    return [
+        _without_function_names(text),
+        describe([tuple(value) if type(value) is list else value for value in map(args.get, names.split())]),
+        describe((tuple(lowering._device_list or ()), tuple(lowering._donated_invars), args["context_mesh"])),
+        describe(tuple(args["intermediate_shardings"] or ())),
+        *(array_digest(constant) + describe(arrays.placement(constant)) for constant in lowering.const_args),
+    ]
+
+
+_FUNCTION = re.compile(r'(func\.func private |(?<![\w])call )@("[^"\n]*"|[\w$.-]+)')
+
+
+def _without_function_names(text: str) -> str:
+    if "decomposition" in text or "called_computations" in text:
+        return text  # These refer to functions in other ways.
+    numbers: dict[str, int] = {}
+    return _FUNCTION.sub(lambda match: f"{match[1]}@{numbers.setdefault(match[2], len(numbers))}", text)

@@ -1,0 +1,107 @@
+"""JAX's settings: those that a program depends on, and those that the workbench's own work ignores.
+
+JAX has no public way to list the settings that reach the compiler, or to set one by name for one thread.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src import config, core
+from jax._src import mesh as mesh_lib
+
+Settings = tuple[tuple[str, Any], ...]
+
+# Read when compiling, and so absent from JAX's key for traces.
+_COMPILE_TIME = {
+    "jax_disable_most_optimizations",
+    "jax_exec_time_optimization_effort",
+    "jax_memory_fitting_effort",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_use_shardy_partitioner",
+}
+_LATE = {"jax_default_device", "jax_enable_pgle", "jax_enable_x64", "jax_xla_profile_version", "mesh"}
+# Debugging aids. They are for the user's code, and would make the workbench's print, raise or run eagerly.
+_DEBUGGING = {
+    "eager_constant_folding": False,
+    "jax_debug_infs": False,
+    "jax_debug_key_reuse": False,
+    "jax_debug_nans": False,
+    "jax_disable_jit": False,
+    "jax_explain_cache_misses": False,
+    "jax_log_compiles": False,
+    "jax_no_tracing": False,
+}
+
+_MESHES = config if hasattr(config, "device_context") else mesh_lib  # They moved in 0.12.
+
+# Only the settings that `config` itself defines: importing Pallas adds more, and must not change a key.
+_STATES = {state.name: state for state in vars(config).values() if isinstance(state, config.State)}
+_RELEVANT = sorted((_STATES.keys() & {*config.trace_context_names(), *_COMPILE_TIME}) - _DEBUGGING.keys())
+
+
+def current() -> Settings:
+    """The settings in force that can change an executable."""
+    return (*((name, _STATES[name].value) for name in _RELEVANT), ("mesh", current_mesh()))
+
+
+def after_lowering(settings: Settings) -> Settings:
+    """Those that still matter once a program is StableHLO."""
+    return tuple((name, value) for name, value in settings if name in _COMPILE_TIME or name in _LATE)
+
+
+def when_calling(settings: Settings) -> Settings:
+    """Those that decide how an executable reads its arguments."""
+    return tuple((name, value) for name, value in settings if name == "jax_enable_x64")
+
+
+def current_mesh() -> Any | None:
+    mesh = mesh_lib.get_concrete_mesh()
+    return None if mesh.empty else mesh
+
+
+def whole_program() -> dict[str, Any]:
+    """The settings now on that a whole program needs as soon as one of its ops ran under them."""
+    needed: dict[str, Any] = {"jax_enable_x64": True} if config.enable_x64.value else {}
+    if (mesh := current_mesh()) is not None:
+        needed["mesh"] = mesh
+    return needed
+
+
+@contextlib.contextmanager
+def applied(settings: Settings) -> Iterator[None]:
+    """Put settings in force for this thread."""
+    with contextlib.ExitStack() as stack:
+        for name, value in settings:
+            if name == "mesh":
+                if value != current_mesh():
+                    concrete = mesh_lib.empty_concrete_mesh if value is None else value
+                    abstract = mesh_lib.empty_abstract_mesh if value is None else value.abstract_mesh
+                    _swap(stack, _MESHES.device_context, concrete)
+                    _swap(stack, _MESHES.abstract_mesh_context_manager, abstract)
+            elif _STATES[name].value != value:
+                _swap(stack, _STATES[name], value)
+        yield
+
+
+def _swap(stack: contextlib.ExitStack, state: Any, value: Any) -> None:
+    stack.callback(state.set_local, state.get_local())
+    state.set_local(value)
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """For running the user's code again, unseen by any recorder."""
+    return core.eval_context()
+
+
+def traceable() -> contextlib.AbstractContextManager[None]:
+    """For tracing the user's function: `disable_jit` would unroll its loops, or refuse its branches."""
+    return applied((("jax_disable_jit", False),))
+
+
+@contextlib.contextmanager
+def backstage() -> Iterator[None]:
+    """For the workbench's own JAX work: unseen by any recorder or transformation, and by debugging aids."""
+    with core.eval_context(), applied(tuple(_DEBUGGING.items())), config.transfer_guard("allow"):
+        yield

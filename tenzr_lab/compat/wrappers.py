@@ -1,0 +1,43 @@
+"""Looking inside what JAX's transformations return. They keep the wrapped function in private places."""
+
+import contextlib
+import types
+from typing import Any
+
+import jax
+
+from tenzr_lab.compat.sources import is_jax_file
+
+_JITTED = type(jax.jit(abs))
+# The closures that `grad`, `vmap`, `jacfwd`, `checkpoint` and their kin return.
+_TRANSFORMED = frozenset(
+    {
+        "reraise_with_filtered_traceback",
+        "grad_f",
+        "grad_f_aux",
+        "value_and_grad_f",
+        "vmap_f",
+        "jacfun",
+        "fun_remat",
+    }
+)
+
+
+def wrapped_functions(value: Any) -> list[Any] | None:
+    """Every function that a transformed function can call, or None if `value` is not one."""
+    kind = type(value)
+    if kind is _JITTED:
+        return [value._fun]
+    if kind is jax.custom_jvp:
+        return [value.fun, value.jvp]
+    if kind is jax.custom_vjp:
+        return [value.fun, value.fwd, value.bwd]
+    if kind is types.FunctionType and is_jax_file(value.__code__.co_filename):
+        if value.__code__.co_name not in _TRANSFORMED:
+            return None
+        functions = []
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # An empty cell.
+                functions += [cell.cell_contents] if callable(cell.cell_contents) else []
+        return functions
+    return None

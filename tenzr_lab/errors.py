@@ -1,0 +1,48 @@
+"""The errors that tenzr-lab raises."""
+
+from tenzr_lab.units import clip
+
+
+class TenzrError(Exception):
+    """The base of every error that tenzr-lab raises."""
+
+
+class InputMismatchError(TenzrError):
+    """An executable was called with the wrong number, dtype, shape or placement of inputs."""
+
+
+class InvalidProgramError(TenzrError):
+    """The operations do not form one program that JAX can lower."""
+
+
+class UnsupportedOpError(TenzrError):
+    """The compiler cannot translate one of the program's ops."""
+
+
+class UnsupportedDTypeError(TenzrError):
+    """The compiler cannot handle one of the program's dtypes."""
+
+
+class NonStaticShapeError(TenzrError):
+    """A shape is not known until run time."""
+
+
+class CompileError(TenzrError):
+    """The compiler refused the program or its options."""
+
+
+class ExecuteError(TenzrError):
+    """An executable failed while it ran."""
+
+
+class PluginError(TenzrError):
+    """A PJRT plugin could not be loaded."""
+
+
+class LimitError(TenzrError):
+    """The request is past a stated limit."""
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """The start of an error's message, short enough for a note."""
+    return clip(str(error).strip().partition("\n")[0] or type(error).__name__, limit)

@@ -1,0 +1,104 @@
+"""Parsing the `%%tenzr` line.
+
+IPython's `magic_arguments` would keep quotes, accept abbreviations and reject `--help`.
+"""
+
+import argparse
+import dataclasses
+import keyword
+import shlex
+from typing import NoReturn
+
+from IPython.core.error import UsageError
+
+from tenzr_lab.errors import TenzrError
+from tenzr_lab.units import clip
+from tenzr_lab.workbench import options
+from tenzr_lab.workbench.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    options: Options
+    output: str | None
+    quiet: bool
+    help: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        refuse(message)
+
+
+def refuse(message: str) -> NoReturn:
+    raise UsageError(clip(" ".join(message.split()), 400)) from None
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="%%tenzr",
+        description="Run the cell once, as usual, then report on the array operations that it ran.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-o", dest="output", metavar="NAME", help="bind the Report to NAME")
+    add("-q", "--quiet", action="store_true", help="display no report")
+    add(
+        "--name",
+        metavar="LABEL",
+        help="runs with one label share a timing table (default: runs of the same text do)",
+    )
+    add(
+        "--show",
+        metavar="VIEWS",
+        nargs="+",
+        action="extend",
+        help=f"open these views: {', '.join(options.VIEWS)}",
+    )
+    add("--only", metavar="NAMES", nargs="+", action="extend", help="keep only what computes these variables")
+    add(
+        "--max-ops",
+        metavar="N",
+        type=int,
+        help=f"stop recording past N ops (default {options.DEFAULT_MAX_OPS})",
+    )
+    add(
+        "--time",
+        action="store_true",
+        default=None,
+        help="re-run the cell's Python to time it, whatever it does",
+    )
+    add("--no-time", action="store_true", default=None, help="measure nothing")
+    add("--budget", metavar="TIME", help="time allowed for measuring, such as 500ms or 10s (default 1s)")
+    add("--compiler", metavar="NAME", help="the compiler (default xla)")
+    add("-h", "--help", action="store_true", help="show this help, and do not run the cell")
+    return parser
+
+
+PARSER = _parser()
+
+
+def parse(line: str, defaults: Options) -> Arguments:
+    """Raises a one-line `UsageError` for anything that is wrong with the line."""
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError as error:
+        refuse(f"cannot read the options: {str(error).lower()}")
+    flags = list(PARSER._option_string_actions)
+    for word in words:
+        flag = word.partition("=")[0]
+        # Left to argparse, `-only y` would be read as `-o nly`.
+        if flag not in flags and flag != "-qo" and flag.startswith("-") and flag.lstrip("-")[:1].isalpha():
+            refuse(f"there is no option {flag}; {options.suggestion(flag, flags)}")
+    given, rest = PARSER.parse_known_args(words)
+    if rest:
+        refuse(f"unexpected {rest[0]!r}; {options.suggestion('--' + rest[0], flags)}")
+    values = vars(given)
+    output, quiet, wants_help = values.pop("output"), values.pop("quiet"), values.pop("help")
+    if output is not None and (not output.isidentifier() or keyword.iskeyword(output)):
+        refuse(f"-o takes the name of a variable, got {output!r}")
+    try:
+        return Arguments(options.parse(values, options.CELL_OPTIONS, defaults), output, quiet, wants_help)
+    except (ValueError, TenzrError) as error:
+        refuse(str(error))

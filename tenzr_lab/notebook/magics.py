@@ -1,0 +1,94 @@
+"""`%%tenzr`."""
+
+import ast
+import collections
+import re
+from typing import Any
+
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from tenzr_lab.notebook import arguments
+from tenzr_lab.notebook.arguments import Arguments
+from tenzr_lab.notebook.cell import Body, awaits
+from tenzr_lab.workbench.options import Options, suggestion
+from tenzr_lab.workbench.recording import Run
+
+_CALL = "get_ipython().run_cell_magic('tenzr', "
+
+
+@magics_class
+class TenzrMagics(Magics):
+    @no_var_expand
+    @cell_magic
+    def tenzr(self, line: str, cell: str) -> Any:
+        given = arguments.parse(line, Options())
+        if given.help:
+            return print(arguments.PARSER.format_help())
+        body, run = self._prepare(given, cell)
+        with run.recording():
+            body.run()
+        return self._finish(given, body, run)
+
+    tenzr.__doc__ = arguments.PARSER.format_help()
+
+    async def tenzr_async(self, line: str, cell: str) -> Any:
+        """The same, for a cell with `await` at its top level."""
+        given = arguments.parse(line, Options())
+        if given.help:
+            return print(arguments.PARSER.format_help())
+        body, run = self._prepare(given, cell)
+        body.may_await = True
+        with run.recording():
+            await body.run_async()
+        return self._finish(given, body, run)
+
+    def _prepare(self, given: Arguments, cell: str) -> tuple[Body, Run]:
+        variables = collections.ChainMap(self.shell.user_ns, self.shell.user_global_ns)
+        words = set(re.findall(r"[^\W\d]\w*", cell))
+        for name in given.options.only:
+            if name not in words and name not in variables:
+                arguments.refuse(
+                    f"--only {name}: there is no such variable; {suggestion(name, sorted(words))}"
+                )
+        body = Body(self.shell, cell)
+        return body, Run(body.source, body.file, lambda: variables, given.options, body.as_cell())
+
+    def _finish(self, given: Arguments, body: Body, run: Run) -> Any:
+        value = body.show_output()
+        report = run.report(body.value)
+        if given.output is not None:
+            self.shell.user_ns[given.output] = report
+        if not given.quiet:
+            display(report)
+        return value
+
+    def await_cell(self, lines: list[str]) -> list[str]:
+        """An input transformer. IPython cannot await a magic, so a cell that awaits becomes an awaited call."""
+        if len(lines) != 1 or not lines[0].startswith(_CALL) or not self.shell.autoawait:
+            return lines
+        if "await" not in lines[0] and "async" not in lines[0]:
+            return lines
+        try:
+            line, cell = ast.literal_eval("(" + lines[0].removeprefix(_CALL))
+            is_async = awaits(self.shell.transform_cell(cell))
+        except (SyntaxError, ValueError):
+            return lines
+        call = f"await get_ipython().magics_manager.registry['TenzrMagics'].tenzr_async({line!r}, {cell!r})\n"
+        return [call] if is_async else lines
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    magics = TenzrMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_post.append(magics.await_cell)
+
+
+def unload(shell: Any) -> None:
+    magics = shell.magics_manager.registry.pop("TenzrMagics", None)
+    if magics is not None:
+        shell.input_transformers_post.remove(magics.await_cell)
+        shell.configurables.remove(magics)
+        for table in shell.magics_manager.magics.values():
+            table.pop("tenzr", None)

@@ -1,0 +1,1 @@
+"""`Program`: operations, signature, source lines, structural key and lowering."""

@@ -1,0 +1,165 @@
+"""From JAX's calls to a program's ops.
+
+Calls are brought into the form that they take under `jax.jit`: `jnp`'s thin wrappers are opened, and casts
+of Python numbers are folded. So a recorded cell and a traced function give the same ops.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from tenzr_lab.compat import arrays, describe, jaxprs
+from tenzr_lab.compat.jaxprs import Call, Jaxpr
+from tenzr_lab.compat.sources import Traceback
+from tenzr_lab.program import key
+from tenzr_lab.program.ir import Atom, Body, Constant, Op, Operator, Value, count_ops
+from tenzr_lab.program.source import Source, innermost
+
+
+class Builder:
+    """Collects ops in order. The calls given to it must be frozen (`jaxprs.freeze`)."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+
+    def add(
+        self,
+        call: Call,
+        inputs: Sequence[Atom],
+        types: Sequence[arrays.Aval],
+        source: Source | None,
+        traceback: Traceback,
+        *,
+        has_effect: bool = False,
+    ) -> Sequence[Atom]:
+        """Add the ops that a call stands for, and return its results."""
+        if (jaxpr := jaxprs.inlined(call)) is not None:
+            return self._open(body_of(jaxpr), inputs, source, traceback)
+        if (folded := _fold(call, inputs, types)) is not None:
+            return (folded,)
+        return self._append(_operator(call, has_effect), inputs, types, source, traceback)
+
+    def _open(
+        self, body: Body, inputs: Sequence[Atom], source: Source | None, traceback: Traceback
+    ) -> list[Atom]:
+        atoms: dict[Atom, Atom] = dict(zip(body.inputs, inputs, strict=True))
+        for op in body.ops:
+            operands = [atoms.get(atom, atom) for atom in op.inputs]
+            types = [value.aval for value in op.outputs]
+            if (folded := _fold(op.call, operands, types)) is not None:
+                atoms[op.outputs[0]] = folded
+            else:
+                where = (source, traceback) if op.source is None else (op.source, op.traceback)
+                atoms.update(zip(op.outputs, self._append(op.operator, operands, types, *where), strict=True))
+        return [atoms.get(atom, atom) for atom in body.results]
+
+    def _append(
+        self,
+        operator: Operator,
+        inputs: Sequence[Atom],
+        types: Sequence[arrays.Aval],
+        source: Source | None,
+        traceback: Traceback,
+    ) -> tuple[Value, ...]:
+        outputs = tuple(Value("", aval) for aval in types)
+        self.ops.append(Op(operator, tuple(inputs), outputs, source, traceback))
+        return outputs
+
+
+def _operator(call: Call, has_effect: bool) -> Operator:
+    bodies = tuple(map(body_of, jaxprs.nested(call.params)))
+    digest = key.digest(
+        describe.describe_primitive(call.primitive),
+        describe.describe(describe.relevant_params(call), lambda jaxpr: body_of(jaxpr).digest),
+        describe.describe_context(call.context),
+    )
+    effects = {effect for body in bodies for op in body.ops for effect in op.operator.effects}
+    if has_effect:
+        effects.add(call.primitive.name)
+    name = call.params["name"] if call.primitive.name == "jit" else call.primitive.name
+    return Operator(name, call, digest, bodies, frozenset(effects))
+
+
+def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> Atom | None:
+    """The result of a call that needs no op."""
+    name = call.primitive.name
+    if name == "stage":
+        return inputs[0]
+    if name != "convert_element_type" or call.params["sharding"] is not None:
+        return None
+    (operand,), (aval,) = inputs, types
+    if operand.aval == aval:
+        return operand
+    if not isinstance(operand, Constant) or aval.shape or not isinstance(operand.data, np.ndarray):
+        return None
+    if jnp.issubdtype(operand.aval.dtype, jnp.complexfloating):
+        return None
+    with np.errstate(all="ignore"):
+        cast = arrays.host_copy(np.asarray(operand.data).astype(aval.dtype), aval)
+    # NumPy and XLA agree on rounding to a float, but not on what overflows an integer.
+    exact = jnp.issubdtype(aval.dtype, jnp.inexact) or cast.item() == operand.data.item()
+    return Constant(cast, aval) if exact else None
+
+
+def constant(data: object, aval: arrays.Aval) -> Constant:
+    """A constant that does not change if `data` does."""
+    return Constant(data if arrays.is_device_array(data) else arrays.host_copy(data, aval), aval)
+
+
+# A warm function has the same jaxpr on every call, and reading it again would cost half a plain run.
+_bodies: weakref.WeakKeyDictionary[Jaxpr, Body] = weakref.WeakKeyDictionary()
+
+
+def body_of(jaxpr: Jaxpr) -> Body:
+    """A frozen jaxpr as ops."""
+    if (body := _bodies.get(jaxpr)) is None:
+        body = _bodies[jaxpr] = _read(jaxpr)
+    return body
+
+
+def _read(jaxpr: Jaxpr) -> Body:
+    builder, variables = Builder(), jaxprs.parameters(jaxpr)
+    given = jaxpr.debug_info.arg_names or ()
+    names = given if len(given) == len(variables) else [""] * len(variables)
+    inputs = [
+        Value(name or f"arg{i}", var.aval) for i, (name, var) in enumerate(zip(names, variables, strict=True))
+    ]
+    atoms: dict[object, Atom] = dict(zip(variables, inputs, strict=True))
+    atoms.update((var, Constant(data, var.aval)) for var, data in jaxprs.constants(jaxpr))
+
+    def read(atom: jaxprs.Jaxpr) -> Atom:
+        return constant(atom.val, atom.aval) if jaxprs.is_literal(atom) else atoms[atom]
+
+    for equation in jaxpr.eqns:
+        traceback = equation.source_info.traceback
+        results = builder.add(
+            Call(equation.primitive, equation.params, equation.ctx),
+            [read(atom) for atom in equation.invars],
+            [var.aval for var in equation.outvars],
+            innermost(traceback),
+            traceback,
+            has_effect=jaxprs.equation_reaches_outside(equation),
+        )
+        atoms.update(zip(equation.outvars, results, strict=True))
+    ops, outputs = name_values(builder.ops, [read(atom) for atom in jaxpr.outvars], {})
+    digest = key.structure(inputs, ops, outputs)
+    return Body(jaxprs.function_name(jaxpr), tuple(inputs), ops, outputs, digest, count_ops(ops))
+
+
+def name_values(
+    ops: Sequence[Op], results: Sequence[Atom], renamed: Mapping[Atom, Value]
+) -> tuple[tuple[Op, ...], tuple[Atom, ...]]:
+    """Put the given values in place of their keys, and number the other results from `%1`."""
+    values, named, number = dict(renamed), [], 0
+    for op in ops:
+        outputs = []
+        for value in op.outputs:
+            if value not in values:
+                number += 1
+                values[value] = Value(f"%{number}", value.aval)
+            outputs.append(values[value])
+        inputs = tuple(values.get(atom, atom) for atom in op.inputs)
+        named.append(Op(op.operator, inputs, tuple(outputs), op.source, op.traceback))
+    return tuple(named), tuple(values.get(atom, atom) for atom in results)

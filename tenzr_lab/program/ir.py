@@ -1,0 +1,175 @@
+"""The parts of a program: values, constants, ops and the bodies of calls and loops."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from tenzr_lab.compat import arrays, describe
+from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.compat.sources import Traceback
+from tenzr_lab.program.source import Source
+
+
+@functools.lru_cache(maxsize=4096)
+def type_text(aval: arrays.Aval) -> str:
+    """`f32[8,64]`."""
+    if not arrays.is_array_type(aval):
+        return aval.str_short(short_dtypes=True)
+    return f"{arrays.short_dtype(aval.dtype)}[{','.join(map(str, aval.shape))}]"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """An input, an output or an intermediate result: a name and a type, and never any data."""
+
+    name: str
+    aval: arrays.Aval
+    placement: Any = None
+    """For an input, the sharding that it is committed to."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.aval.size * self.aval.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {type_text(self.aval)}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant:
+    """Data that is part of the program: a Python number, or an array that a traced function closed over."""
+
+    data: Any
+    aval: arrays.Aval
+
+    @functools.cached_property
+    def digest(self) -> str:
+        data = (
+            describe.array_digest(self.data) if self.aval.shape else arrays.to_host(self.data).tobytes().hex()
+        )
+        return f"{describe.describe_type(self.aval)}={data}@{describe.describe(arrays.placement(self.data))}"
+
+    def __repr__(self) -> str:
+        if self.aval.shape or arrays.key_storage(self.data) is not None:
+            return f"constant {type_text(self.aval)}"
+        return str(arrays.to_host(self.data)[()])
+
+
+Atom = Value | Constant
+
+
+class Step(NamedTuple):
+    """One call that JAX executed, as it was made. `jnp.mean` is one step, and two ops."""
+
+    call: Call
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Operator:
+    """What an op does, apart from which values it does it to."""
+
+    name: str
+    call: Call
+    digest: str
+    bodies: tuple[Body, ...]
+    effects: frozenset[str]
+    """The primitives in it, at any depth, that call Python or act on the world."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """One operation of a program."""
+
+    operator: Operator
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Value, ...]
+    source: Source | None
+    traceback: Traceback
+
+    @property
+    def name(self) -> str:
+        """The JAX primitive, or for a call, the function."""
+        return self.operator.name
+
+    @property
+    def line(self) -> int | None:
+        """The number of the innermost line of the user's code behind this op."""
+        return None if self.source is None else self.source.line
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The shape of the first result."""
+        return self.outputs[0].shape if self.outputs else None
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the first result."""
+        return self.outputs[0].dtype if self.outputs else None
+
+    @property
+    def call(self) -> Call:
+        return self.operator.call
+
+    @property
+    def is_call(self) -> bool:
+        return self.operator.call.primitive.name == "jit"
+
+    def __repr__(self) -> str:
+        operands = ", ".join(atom.name if isinstance(atom, Value) else repr(atom) for atom in self.inputs)
+        return f"{', '.join(map(repr, self.outputs))} = {self.name}({operands})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Body:
+    """A function inside a program: a jitted helper, a loop's body or a branch."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Atom, ...]
+    digest: str
+    op_count: int
+
+
+def count_ops(ops: Iterable[Op]) -> int:
+    """How many ops there are with calls opened. A loop's body counts once."""
+    return sum(sum(body.op_count for body in op.operator.bodies) + (not op.is_call) for op in ops)
+
+
+def bodies_in(ops: Iterable[Op], seen: set[str] | None = None) -> Iterator[Body]:
+    """Each distinct body under these ops, at any depth, in order of first use."""
+    seen = set() if seen is None else seen
+    for op in ops:
+        for body in op.operator.bodies:
+            if body.digest not in seen:
+                seen.add(body.digest)
+                yield body
+                yield from bodies_in(body.ops, seen)
+
+
+Operation = TypeVar("Operation", Op, Step)
+
+
+def needed_for(results: Iterable[Atom], operations: Sequence[Operation]) -> list[Operation]:
+    """The operations that these results depend on, and any op with an effect, in order."""
+    wanted, kept = set(results), []
+    for operation in reversed(operations):
+        if not wanted.isdisjoint(operation.outputs) or (
+            isinstance(operation, Op) and operation.operator.effects
+        ):
+            wanted.update(operation.inputs)
+            kept.append(operation)
+    return kept[::-1]

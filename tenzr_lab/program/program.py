@@ -1,0 +1,111 @@
+"""The semantic program."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tenzr_lab.compat import arrays, settings, sources
+from tenzr_lab.compat.describe import describe
+from tenzr_lab.errors import InvalidProgramError, first_line
+from tenzr_lab.program import key, text
+from tenzr_lab.program.builder import name_values
+from tenzr_lab.program.evaluate import Evaluator
+from tenzr_lab.program.ir import Atom, Op, Value, needed_for
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """Array operations from typed inputs to outputs. `print` shows it, one op a line.
+
+    Programs are immutable, and equal when their keys are.
+    """
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+    results: tuple[Atom, ...]
+    """What each output is: an op's result, an input passed through, or a constant."""
+    settings: settings.Settings
+    """The JAX settings that the ops ran under, and are lowered under."""
+
+    @property
+    def signature(self) -> str:
+        """The inputs, as in `x: f32[8,64], w: f32[64,64]`."""
+        return ", ".join(map(repr, self.inputs))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A hex digest of the structure. Names, line numbers and the inputs' values play no part."""
+        return key.digest(key.structure(self.inputs, self.ops, self.results), describe(self.settings))
+
+    @functools.cached_property
+    def effects(self) -> frozenset[str]:
+        """The primitives, at any depth, that call Python or act on the world when the program runs."""
+        return frozenset(effect for op in self.ops for effect in op.operator.effects)
+
+    def stablehlo(self) -> str:
+        """The program as StableHLO text. Nothing is compiled or executed.
+
+        Raises:
+            InvalidProgramError: JAX cannot lower the ops as one program.
+        """
+        return lower(self).as_text()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return "\n".join(text.lines(self.inputs, self.ops, self.outputs, self.results))
+
+
+def assemble(
+    inputs: dict[Value, Value],
+    ops: Sequence[Op],
+    outputs: Sequence[tuple[str, Atom]],
+    under: settings.Settings,
+) -> Program:
+    """A program of the ops that the named outputs need. `inputs` maps each operand to its public form."""
+    results = [atom for _, atom in outputs]
+    named = [Value(name, atom.aval) for name, atom in outputs]
+    renamed: dict[Atom, Value] = {**inputs}  # type: ignore[dict-item]
+    for atom, value in zip(results, named, strict=True):
+        if isinstance(atom, Value):
+            renamed.setdefault(atom, value)
+    kept, final = name_values(needed_for(results, ops), results, renamed)
+    return Program(tuple(inputs.values()), kept, tuple(named), final, under)
+
+
+def lower(program: Program) -> jax.stages.Lowered:
+    """Stage the ops under `jax.jit` and lower them."""
+    evaluator = Evaluator(program.inputs, program.ops, program.results)
+
+    def stage(op: Op, operands: list[Any]) -> Sequence[Any]:
+        with sources.located_at(op.traceback):
+            return op.call.bind(operands)
+
+    def main(*inputs: Any) -> list[Any]:
+        return evaluator.run(inputs, stage)
+
+    specifications = [arrays.specification(value.aval, value.placement) for value in program.inputs]
+    try:
+        with settings.backstage(), settings.applied(program.settings):
+            # Pruning unused inputs would give programs that lower alike different calling conventions.
+            return jax.jit(main, keep_unused=True).trace(*specifications).lower()
+    except Exception as error:  # JAX's refusals have no common type.
+        raise InvalidProgramError(_refusal(program, error)) from error
+
+
+def _refusal(program: Program, error: Exception) -> str:
+    placed = {
+        text.devices(value.placement): value.name for value in program.inputs if value.placement is not None
+    }
+    if len(placed) > 1 and "incompatible devices" in str(error):
+        where = " and ".join(f"{name} is on {devices}" for devices, name in placed.items())
+        return f"one XLA program runs on one set of devices, but {where}"
+    return f"JAX cannot stage the ops as one program: {first_line(error)}"

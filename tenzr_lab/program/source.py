@@ -1,0 +1,36 @@
+"""The line of the user's code that an op came from."""
+
+import dataclasses
+import functools
+import linecache
+from types import CodeType
+
+from tenzr_lab.compat import sources
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Source:
+    """A line of the user's code. In a `%%tenzr` cell, line 1 is the one after the magic."""
+
+    file: str
+    line: int
+    function: str
+    text: str
+
+    def __str__(self) -> str:
+        top_level = self.function in ("<module>", "<listcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
+        return f"line {self.line}" if top_level else f"{self.function}, line {self.line}"
+
+
+def innermost(traceback: sources.Traceback, file: str | None = None) -> Source | None:
+    """The innermost of the user's lines in a traceback, or the innermost in `file`."""
+    for code, line in sources.user_frames(traceback):
+        if file is None or code.co_filename == file:
+            return _source(code.co_filename, code, line)
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(file: str, code: CodeType, line: int) -> Source:
+    # Code objects compare equal across files, so the file is part of the memo's key.
+    return Source(file, line, code.co_name, linecache.getline(file, line).strip())

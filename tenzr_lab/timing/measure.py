@@ -1,0 +1,142 @@
+"""Timing calls: warmed up, calibrated, interleaved, and within a budget."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from tenzr_lab.compat import arrays, monitoring
+
+_ROUNDS = 21
+_SHARE = 0.5  # Of the budget, planned for samples. The rest absorbs warming up and a busy machine.
+
+
+class OutOfTime(Exception):
+    """A first call passed its deadline and gave up."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Something to time."""
+
+    run: Callable[[], object]
+    """Makes one call, and waits for the device."""
+    first: Callable[[float], object] | None = None
+    """Makes the first call instead, given a deadline on `time.perf_counter`."""
+    first_seconds: float | None = None
+    """If the first call has been made already, how long it took."""
+    settle: Callable[[], object] | None = None
+    """Ends each sample, for work that `run` cannot wait for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """Seconds per call."""
+
+    median: float
+    iqr: float
+    """The interquartile range of the samples; NaN if there were fewer than four."""
+    runs: int
+    compiles: float
+    """JAX compiles per timed call."""
+
+
+def wait(value: Any) -> None:
+    """Wait for the arrays in a value."""
+    kind = type(value)
+    if kind in arrays.DEVICE_ARRAYS:
+        if not value.is_deleted():
+            value.block_until_ready()
+    elif kind in (list, tuple, dict):
+        for item in value.values() if kind is dict else value:
+            wait(item)
+    elif kind not in (int, float, str, bool) and value is not None and jax.tree_util.is_tree_node(kind):
+        wait(jax.tree_util.flatten_one_level(value)[0] if not isinstance(value, dict) else dict(value))
+
+
+def measure(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
+    """Time each task. They take turns, so that a change in the machine's load affects them alike.
+
+    Every task gets its first call, even past the budget. The result is None if that call gave up, or if it
+    compiled and left no time for another.
+    """
+    deadline = time.perf_counter() + budget
+    target = budget * _SHARE / (_ROUNDS * len(tasks))
+    with monitoring.counting_compiles() as compiles:
+        samplers = [_Sampler(task, compiles) for task in tasks]
+        for sampler in samplers:
+            sampler.warm_up(time.perf_counter() + budget)
+        for sampler in samplers:
+            sampler.calibrate(target, deadline)
+        for _ in range(_ROUNDS):
+            for sampler in samplers:
+                sampler.sample(deadline)
+    return [sampler.result() for sampler in samplers]
+
+
+class _Sampler:
+    def __init__(self, task: Task, compiles: monitoring.Compiles) -> None:
+        self._task, self._compiles = task, compiles
+        self._seconds = math.inf  # The latest estimate for one call.
+        self._number = 1
+        self._samples: list[tuple[float, int, int]] = []  # Seconds per call, calls, compiles.
+        self._fallback: list[tuple[float, int, int]] = []
+
+    def warm_up(self, deadline: float) -> None:
+        task, start, count, spent = (
+            self._task,
+            time.perf_counter(),
+            self._compiles.count,
+            self._compiles.seconds,
+        )
+        if task.first_seconds is not None:
+            elapsed = task.first_seconds
+        else:
+            try:
+                task.run() if task.first is None else task.first(deadline)
+            except OutOfTime:
+                return
+            if task.settle is not None:
+                task.settle()
+            elapsed = time.perf_counter() - start
+        self._seconds = max(elapsed - (self._compiles.seconds - spent), 1e-9)
+        if self._compiles.count == count:
+            self._fallback = [(elapsed, 1, 0)]
+
+    def calibrate(self, target: float, deadline: float) -> None:
+        """Find how many calls fill a sample, so that the clock's resolution does not matter."""
+        while self._seconds < target and self._fits(deadline):
+            self._fallback = [self._time()]
+            if self._seconds * self._number >= target / 4:
+                break
+            self._number *= 4
+        self._number = max(1, round(target / self._seconds))
+
+    def sample(self, deadline: float) -> None:
+        if self._fits(deadline):
+            self._samples.append(self._time())
+
+    def _fits(self, deadline: float) -> bool:
+        return time.perf_counter() + self._seconds * self._number <= deadline
+
+    def _time(self) -> tuple[float, int, int]:
+        run, count, start = self._task.run, self._compiles.count, time.perf_counter()
+        for _ in range(self._number):
+            run()
+        if self._task.settle is not None:
+            self._task.settle()
+        self._seconds = max((time.perf_counter() - start) / self._number, 1e-9)
+        return self._seconds, self._number, self._compiles.count - count
+
+    def result(self) -> Measurement | None:
+        if not (samples := self._samples or self._fallback):
+            return None
+        seconds, calls, compiles = zip(*samples, strict=True)
+        low, _, high = (
+            statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
+        )
+        return Measurement(statistics.median(seconds), high - low, sum(calls), sum(compiles) / sum(calls))

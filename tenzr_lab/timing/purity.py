@@ -1,0 +1,234 @@
+"""Proving that running some Python again can have no effect.
+
+Syntax alone cannot: `keep(x)` may be `history.append`. So every value that the code can reach must be of an
+allowed kind, and the bytecode, which is there even when the source is not, must use only allowed means.
+"""
+
+import builtins
+import dataclasses
+import dis
+import enum
+import functools
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tenzr_lab.compat import arrays, sources, wrappers
+from tenzr_lab.timing import allowed
+
+_MAX_VALUES = 100_000
+_MAX_CHECKSUM_BYTES = 2**28
+_IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, range, type(None), types.EllipsisType})
+_FORBIDDEN = {
+    "STORE_ATTR": "assigns to an attribute",
+    "DELETE_ATTR": "deletes an attribute",
+    "STORE_SUBSCR": "assigns to an item",
+    "STORE_SLICE": "assigns to an item",
+    "DELETE_SUBSCR": "deletes an item",
+    "STORE_GLOBAL": "uses global",
+    "DELETE_GLOBAL": "uses global",
+    "IMPORT_NAME": "imports a module",
+    "LOAD_BUILD_CLASS": "defines a class",
+    "LOAD_SUPER_ATTR": "calls super",
+    "MATCH_CLASS": "matches on a class",
+    "GET_AWAITABLE": "awaits",
+}
+_GLOBAL_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_MISSING = object()
+
+
+class Impure(Exception):
+    """The proof failed. The message completes the sentence "The code …"."""
+
+
+@dataclasses.dataclass
+class Proof:
+    """Holds for as long as `still_holds`, which must be asked once the code has run for real."""
+
+    read: set[str]
+    """The global names whose values from before the run matter."""
+    printers: list[dict[str, Any]]
+    """The globals of helper functions that call `print`."""
+    _mutable: list[Any]
+    _state: list[Any]
+
+    def still_holds(self) -> bool:
+        """Whether the lists, dicts and NumPy arrays within reach are as they were.
+
+        Bytecode does not say whether `h += x` is on an array or on a list. But the code is deterministic:
+        if it changed nothing the first time, it changes nothing when run again from the same bindings.
+        """
+        return all(
+            _is_same(old, new) for old, new in zip(self._state, map(_state, self._mutable), strict=True)
+        )
+
+
+def prove_cell(code: types.CodeType, namespace: Mapping[str, Any]) -> Proof:
+    """Raises `Impure` unless a cell's code has no effect but to bind its variables."""
+    prover = _Prover(assigned_names(code))
+    prover.code(code, namespace, {}, is_cell=True)
+    return prover.finish()
+
+
+def prove_call(fn: Any, args: Any) -> Proof:
+    """Raises `Impure` unless calling `fn` on these values has no effect."""
+    prover = _Prover(frozenset())
+    prover.pending += [("the function", fn), ("an argument", args)]
+    return prover.finish()
+
+
+def assigned_names(code: types.CodeType) -> frozenset[str]:
+    """The variables that a cell's own code binds or deletes."""
+    writes = ("STORE_NAME", "DELETE_NAME", "STORE_GLOBAL")
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname in writes)
+
+
+class _Prover:
+    def __init__(self, assigned: frozenset[str]) -> None:
+        self.assigned = assigned
+        self.pending: list[tuple[str, Any]] = []
+        self.seen: dict[int, Any] = {}
+        self.read: set[str] = set()
+        self.printers: list[dict[str, Any]] = []
+        self.mutable: list[Any] = []
+        self.may_write = False
+
+    def finish(self) -> Proof:
+        while self.pending:
+            name, value = self.pending.pop()
+            if type(value) not in _IMMUTABLE and id(value) not in self.seen:
+                self.seen[id(value)] = value
+                self.pending += [
+                    (name, part) for part in self._parts(name, value) if type(part) not in _IMMUTABLE
+                ]
+            if len(self.seen) + len(self.pending) > _MAX_VALUES:
+                raise Impure("reaches too many values to check")
+        mutable = self.mutable if self.may_write else []
+        if sum(value.nbytes for value in mutable if type(value) is np.ndarray) > _MAX_CHECKSUM_BYTES:
+            raise Impure("may work in place on NumPy arrays that are too large to check")
+        return Proof(self.read, self.printers, mutable, [_state(value) for value in mutable])
+
+    def _parts(self, name: str, value: Any) -> Any:
+        """What else a value lets the code reach."""
+        kind = type(value)
+        if kind in arrays.DEVICE_ARRAYS or issubclass(kind, np.dtype) or allowed.is_listed(value):
+            return ()
+        if issubclass(kind, (np.number, np.bool_)) or (
+            issubclass(kind, enum.Enum) and allowed.is_listed(kind)
+        ):
+            return ()
+        if kind in (list, dict) or (kind is np.ndarray and not value.dtype.hasobject):
+            self.mutable.append(value)
+            return () if kind is np.ndarray else value if kind is list else (*value, *value.values())
+        if kind is tuple:
+            return value
+        if kind is slice:
+            return value.start, value.stop, value.step
+        if kind is functools.partial:
+            return value.func, *value.args, *value.keywords.values()
+        if (functions := wrappers.wrapped_functions(value)) is not None:
+            return functions
+        if kind is types.FunctionType and sources.is_user_file(value.__code__.co_filename):
+            self.code(value.__code__, value.__globals__, dict(_closure(value)), is_cell=False)
+            return *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        what = (
+            "which is not known to be free of effects"
+            if callable(value)
+            else f"which holds a {kind.__name__}"
+        )
+        raise Impure(f"uses {name}, {what}")
+
+    def code(
+        self, code: types.CodeType, namespace: Mapping[str, Any], closure: Mapping[str, Any], *, is_cell: bool
+    ) -> None:
+        steps = [
+            step
+            for step in dis.get_instructions(code)
+            if step.opname != "EXTENDED_ARG" or step.is_jump_target
+        ]
+        bound: set[str] = (
+            set()
+        )  # Names that the cell has surely assigned by now: their old values are out of reach.
+        is_straight, index = is_cell, 0
+        while index < len(steps):
+            step, index = steps[index], index + 1
+            name = step.argval
+            is_straight &= not step.is_jump_target and step.opcode not in dis.hasjrel and step.opname != "NOP"
+            if step.opname in _FORBIDDEN:
+                raise Impure(_FORBIDDEN[step.opname])
+            if step.opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
+                raise Impure("uses nonlocal")
+            if step.opname == "STORE_NAME" and is_straight:
+                bound.add(name)
+            elif step.opname == "DELETE_NAME":
+                bound.discard(name)
+            elif step.opname == "BINARY_OP" and step.argrepr.endswith("="):
+                self.may_write = True
+                target = steps[index].argval if steps[index].opname == "STORE_NAME" else None
+                if target not in bound and type(namespace.get(target)) in (list, dict, np.ndarray):  # type: ignore[arg-type]
+                    raise Impure(f"works in place on {target}")
+            elif step.opname in _ATTRIBUTE_LOADS:
+                if name not in allowed.ATTRIBUTES:
+                    raise Impure(f"uses .{name}, which is not known to be free of effects")
+                self.may_write |= name in allowed.MAY_WRITE
+            elif step.opname == "LOAD_DEREF" and name in closure:
+                index = self._reach(name, closure[name], steps, index)
+            elif step.opname in _GLOBAL_LOADS and name not in bound:
+                index = self._reach_global(name, namespace, steps, index, is_cell)
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                outer = {name: closure[name] for name in inner.co_freevars if name in closure}
+                self.code(inner, namespace, outer, is_cell=False)
+
+    def _reach_global(
+        self, name: str, namespace: Mapping[str, Any], steps: list[dis.Instruction], index: int, is_cell: bool
+    ) -> int:
+        self.read.add(name)
+        value = namespace.get(name, vars(builtins).get(name, _MISSING))
+        if name == "print" and value is builtins.print and name not in self.assigned:
+            if type(namespace) is dict and not any(namespace is known for known in self.printers):
+                self.printers.append(namespace)
+            return index
+        if name in self.assigned and isinstance(value, types.ModuleType):
+            raise Impure(f"rebinds the module {name}")
+        return index if value is _MISSING else self._reach(name, value, steps, index)
+
+    def _reach(self, name: str, value: Any, steps: list[dis.Instruction], index: int) -> int:
+        """Follow `jax.nn.relu` to the function, and return the index of the step after it."""
+        while steps[index].opname in _ATTRIBUTE_LOADS and not steps[index].is_jump_target:
+            if issubclass(type(value), types.ModuleType):
+                members = vars(value)
+            elif issubclass(type(value), enum.EnumMeta) and allowed.is_listed(value):
+                members = value.__members__
+            else:
+                break
+            name += f".{steps[index].argval}"
+            if steps[index].argval not in members:
+                raise Impure(f"uses {name}, which is not known to be free of effects")
+            value, index = members[steps[index].argval], index + 1
+        self.pending.append((name, value))
+        return index
+
+
+def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            raise Impure(f"uses {name} before it is assigned") from None
+
+
+def _state(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return [*value, *value.values()] if type(value) is dict else list(value)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, int):
+        return old == new
+    return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))

@@ -1,0 +1,39 @@
+"""Running a record again, one call at a time, without the Python that made it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tenzr_lab.program.evaluate import Evaluator
+from tenzr_lab.program.ir import Atom, Step, Value
+from tenzr_lab.timing.measure import OutOfTime, Task, wait
+
+
+class Replayer:
+    def __init__(self, inputs: Mapping[Value, Any], steps: Sequence[Step], results: Sequence[Atom]) -> None:
+        self._evaluator = Evaluator(list(inputs), steps, results)
+        self._arrays = list(inputs.values())
+
+    def run(self) -> list[Any]:
+        results = self._evaluator.run(self._arrays, _bind)
+        wait(results)
+        return results
+
+    def run_until(self, deadline: float) -> list[Any]:
+        """Like `run`, but waits for each step, so that it can give up in time."""
+
+        def bind(step: Step, operands: list[Any]) -> Sequence[Any]:
+            if time.perf_counter() > deadline:
+                raise OutOfTime
+            results = step.call.bind(operands)
+            wait(results)
+            return results
+
+        return self._evaluator.run(self._arrays, bind)
+
+    def task(self) -> Task:
+        return Task(self.run, first=self.run_until)
+
+
+def _bind(step: Step, operands: list[Any]) -> Sequence[Any]:
+    return step.call.bind(operands)

@@ -1,0 +1,52 @@
+"""Figures and text as they are shown to people."""
+
+import math
+
+UNKNOWN = "?"
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """`value` rounded to `digits` significant digits, with no exponent."""
+    if value == 0:
+        return "0"
+    rounded = float(f"{value:.{digits - 1}e}")
+    return f"{rounded:,.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
+
+
+def seconds(value: float, digits: int = 2) -> str:
+    """A duration such as `92 µs`."""
+    return _scaled(value, digits, ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")))
+
+
+def size(nbytes: float) -> str:
+    """A number of bytes such as `22.0 MB`."""
+    if nbytes < 1000:
+        return f"{nbytes:.0f} B"
+    return _scaled(nbytes, 3, ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")))
+
+
+def _scaled(value: float, digits: int, units: tuple[tuple[float, str], ...]) -> str:
+    if math.isnan(value):
+        return UNKNOWN
+    if value == 0:
+        return f"0 {units[0][1]}"
+    value = float(f"{value:.{digits - 1}e}")
+    scale, unit = next((pair for pair in units if value >= pair[0]), units[-1])
+    return f"{significant(value / scale, digits)} {unit}"
+
+
+def count(number: int, noun: str) -> str:
+    """`1 hit`, `2 misses`."""
+    ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+def clip(text: str, limit: int) -> str:
+    """`text`, cut to `limit` characters with an ellipsis."""
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def listing(items: list[str], most: int = 3, separator: str = ", ") -> str:
+    """The first few items, and how many were left out."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest

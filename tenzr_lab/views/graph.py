@@ -1,0 +1,100 @@
+"""Drawing nodes and edges with Graphviz."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import graphviz
+
+from tenzr_lab.analysis.flow import Node
+from tenzr_lab.units import clip
+from tenzr_lab.views import layout
+
+# Long edges, not many nodes, are what stalls `dot`. Past this many ranks an edge becomes a named stub.
+_MAX_SPAN = 8
+_STANDALONE_TIMEOUT = 60.0
+_FONT = "Helvetica,Arial,sans-serif"
+_STYLES = {
+    "input": {"fillcolor": "#dbeafe", "color": "#3b82f6", "style": "filled,rounded"},
+    "op": {},
+    "call": {"fillcolor": "#fef3c7", "color": "#b45309", "peripheries": "2"},
+    "output": {"fillcolor": "#dcfce7", "color": "#16a34a", "style": "filled,rounded,bold"},
+    "stub": {"style": "dashed,rounded", "fontcolor": "#52525b", "fontsize": "9", "height": "0.2"},
+}
+
+
+class Graph(graphviz.Digraph):
+    """A `graphviz.Digraph` that displays, and pipes to SVG, without a system `dot`."""
+
+    def pipe(self, format: str | None = None, *args: Any, encoding: str | None = None, **kwargs: Any) -> Any:
+        if (format or self.format) != "svg" or args or any(kwargs.values()) or self.engine != "dot":
+            return super().pipe(format, *args, encoding=encoding, **kwargs)
+        picture = layout.svg(self.source, _STANDALONE_TIMEOUT)
+        return picture if encoding else picture.encode()
+
+
+def draw(nodes: Sequence[Node]) -> Graph:
+    graph = Graph(
+        graph_attr={"bgcolor": "white", "ranksep": "0.22", "nodesep": "0.25", "pad": "0.15"},
+        node_attr={
+            "shape": "box",
+            "style": "filled",
+            "fillcolor": "#f4f4f5",
+            "color": "#a1a1aa",
+            "fontname": _FONT,
+            "fontsize": "11",
+            "height": "0.3",
+            "margin": "0.12,0.05",
+        },
+        edge_attr={
+            "color": "#71717a",
+            "fontcolor": "#52525b",
+            "fontname": _FONT,
+            "fontsize": "9",
+            "arrowsize": "0.6",
+        },
+    )
+    ranks = _ranks(nodes)
+    far = {
+        source
+        for i, node in enumerate(nodes)
+        for source, _ in node.operands
+        if ranks[i] - ranks[source] > _MAX_SPAN
+    }
+    tags = {
+        index: f"#{number}"
+        for number, index in enumerate(sorted(i for i in far if nodes[i].kind != "input"), 1)
+    }
+    for index, node in enumerate(nodes):
+        title = f"{tags[index]}  {node.title}" if index in tags else node.title
+        graph.node(f"n{index}", _label(title, node.detail), **_STYLES[node.kind])
+        for place, (source, type_) in enumerate(node.operands):
+            tail, origin = f"n{source}", nodes[source]
+            if ranks[index] - ranks[source] > _MAX_SPAN:
+                tail = f"n{index}_{place}"
+                if origin.kind == "input":
+                    graph.node(tail, _label(origin.title, origin.detail), **_STYLES["input"])
+                else:
+                    graph.node(tail, _label(f"from {tags[source]}"), **_STYLES["stub"])
+            is_said = origin.kind == "input" or node.kind == "output" or not type_
+            graph.edge(tail, f"n{index}", None if is_said else _label(f" {type_}"))
+    return graph
+
+
+def _ranks(nodes: Sequence[Node]) -> list[int]:
+    """Roughly the row that `dot` gives each node: below its operands, and as near its first use as it can be."""
+    ranks: list[int] = []
+    for node in nodes:
+        ranks.append(max((ranks[source] + 1 for source, _ in node.operands), default=0))
+    latest: dict[int, int] = {}
+    for index in reversed(range(len(nodes))):
+        is_free = all(nodes[source].kind == "input" for source, _ in nodes[index].operands)
+        ranks[index] = latest.get(index, ranks[index]) if is_free else ranks[index]
+        for source, _ in nodes[index].operands:
+            latest[source] = min(latest.get(source, ranks[index] - 1), ranks[index] - 1)
+    return ranks
+
+
+def _label(*lines: str) -> str:
+    """Text that DOT reads as text: no HTML, entity, escape or control character of the user's gets through."""
+    printable = ("".join(c if c.isprintable() else "?" for c in clip(line, 48)) for line in lines if line)
+    return graphviz.nohtml("\\n".join(line.replace("\\", "\\\\").replace("&", "&amp;") for line in printable))

@@ -1,0 +1,161 @@
+"""From what the workbench found to the page that shows it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from tenzr_lab import units
+from tenzr_lab.analysis import flow, hlo
+from tenzr_lab.analysis.notes import Note, failure
+from tenzr_lab.cache.ledger import Lookup
+from tenzr_lab.cache.store import Stats
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.errors import TenzrError
+from tenzr_lab.program.ir import count_ops
+from tenzr_lab.program.program import Program
+from tenzr_lab.timing.table import Row
+from tenzr_lab.views import cache, layout, timings
+from tenzr_lab.views.page import Content, Page, View, excerpt
+
+_MAX_NODES = 300
+_HITS = {"program": "", "stablehlo": "same StableHLO as another program", "disk": "loaded from disk"}
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheState:
+    """The cache as it was just after a lookup."""
+
+    stats: Stats
+    capacity: int
+    recent: Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    program: Program | None = None
+    executable: Executable | None = None
+    lookup: Lookup | None = None
+    cache: CacheState | None = None
+    agrees: bool | None = None
+    max_abs_diff: float = math.nan
+    rows: Sequence[Row] = ()
+    notes: Sequence[Note] = ()
+    show: Sequence[str] = ()
+
+
+def page(found: Findings) -> Page:
+    is_timed = found.executable is not None and any(row.key == found.executable.key for row in found.rows)
+    untimed = (
+        ["This run was not timed; the rows are from earlier runs."] if found.rows and not is_timed else []
+    )
+    return Page(
+        status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
+        headline=_headline(found),
+        summary=_summary(found),
+        timings=timings.table(found.rows),
+        footnotes=[*timings.footnotes(found.rows), *untimed],
+        notes=found.notes,
+        views=_views(found),
+    )
+
+
+def _headline(found: Findings) -> list[str]:
+    if found.program is None:
+        return ["no program" if found.notes else "no array operation ran"]
+    if found.lookup is None or found.executable is None or found.cache is None:
+        return ["not compiled"]
+    took = units.seconds(found.executable.compile_seconds)
+    if found.lookup.level is None:
+        parts = [units.clip(found.lookup.reason, 400), f"compiled in {took}"]
+    else:
+        parts = [_HITS[found.lookup.level], f"reused an executable that took {took} to compile"]
+    where = f"{found.executable.compiled.device}, jax {jax.__version__}"
+    return [*filter(None, parts), cache.lookups(found.cache.stats), where]
+
+
+def _summary(found: Findings) -> list[str]:
+    if found.program is None:
+        return []
+    ops = units.count(count_ops(found.program.ops), "op")
+    if found.executable is None:
+        return [ops]
+    compiled = found.executable.compiled
+    module = hlo.read(compiled.optimised_text())
+    before, after = compiled.costs.traffic_before, compiled.costs.traffic_after
+    traffic = "memory traffic unknown"
+    # The compiler may unroll a short loop, which the estimate from before still counts once.
+    if (
+        before is not None
+        and after is not None
+        and module.is_countable
+        and "stablehlo.while" not in found.executable.stablehlo
+    ):
+        traffic = f"memory traffic {units.size(before)} → {units.size(after)} (XLA's estimate)"
+    verdict = {True: "agrees with eager", False: "DISAGREES with eager", None: "not compared with eager"}[
+        found.agrees
+    ]
+    verdict += "" if found.agrees is None else f" (max diff {timings.difference(found.max_abs_diff)})"
+    return [
+        f"{ops} → {units.count(module.kernel_count, 'kernel')}" if module.entry else ops,
+        traffic,
+        verdict,
+    ]
+
+
+def _views(found: Findings) -> list[View]:
+    program, executable = found.program, found.executable
+    if program is None:
+        return []
+
+    def view(name: str, title: str, content: Callable[[], Content], as_text: Any = None) -> View:
+        return View(name, title, name in found.show, functools.partial(_guarded, title, content), as_text)
+
+    views = [
+        view("program", "Program", lambda: excerpt(str(program), "report.program")),
+        view("graph", "Graph", lambda: _graph(program), lambda: Content("report.graph() draws it.")),
+    ]
+    if executable is not None:
+        views += [
+            view("stablehlo", "StableHLO", lambda: excerpt(executable.stablehlo, "report.stablehlo")),
+            view("hlo", "Optimised HLO", lambda: excerpt(executable.compiled.optimised_text(), "report.hlo")),
+            view("cache", "Cache", lambda: _cache(found)),
+        ]
+    return views
+
+
+def _guarded(title: str, content: Callable[[], Content]) -> Content:
+    try:
+        return content()
+    except Exception as error:  # noqa: BLE001 (one view's failure must cost neither the report nor the cell)
+        note = failure(f"showing the {title} view", error)
+        return Content(str(note), note.traceback)
+
+
+def _graph(program: Program) -> Content:
+    from tenzr_lab.views.graph import draw
+
+    nodes = flow.of_program(program)
+    shown = flow.first_part(nodes, _MAX_NODES)
+    caption = ""
+    if len(shown) < len(nodes):
+        caption = f"The first {len(shown):,} of {len(nodes):,} nodes. report.graph() draws all."
+    try:
+        return Content(caption, svg=layout.svg(draw(shown).source))
+    except TenzrError as error:
+        return Content(f"Not drawn: {error}. report.graph().source has the DOT text.")
+
+
+def _cache(found: Findings) -> Content:
+    assert found.lookup is not None and found.cache is not None and found.executable is not None
+    outcome = f"hit at the {found.lookup.level} level" if found.lookup.hit else "miss"
+    lines = [
+        f"lookup  {outcome}: {units.clip(found.lookup.reason, 1000)}",
+        f"key     {found.executable.key}",
+        f"cache   {cache.counters(found.cache.stats, found.cache.capacity)}",
+    ]
+    caption = "The most recently used entries. tz.get_cache().entries() lists all."
+    return Content(caption, "\n".join(lines), cache.entries(found.cache.recent))

@@ -1,0 +1,30 @@
+"""A page as plain text."""
+
+from collections.abc import Iterator
+
+from tenzr_lab.views.page import Page, Table
+
+
+def render(page: Page) -> str:
+    blocks = [[f"tenzr · {page.status}{'  ' if page.status else ''}{' · '.join(page.headline)}"]]
+    blocks[0] += [" · ".join(page.summary)] if page.summary else []
+    blocks.append([*(table_lines(page.timings) if page.timings else ()), *page.footnotes])
+    blocks.append(
+        [f"! {note}" + (" (see report.notes[i].traceback)" if note.traceback else "") for note in page.notes]
+    )
+    for view in page.views:
+        if view.is_open:
+            content = (view.as_text or view.content)()
+            parts = [content.code, *(table_lines(content.table) if content.table else ()), content.caption]
+            blocks.append([f"▾ {view.title}", *filter(None, parts)])
+    if folded := [f"▸ {view.title}" for view in page.views if not view.is_open]:
+        blocks.append(["   ".join(folded)])
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def table_lines(table: Table) -> Iterator[str]:
+    rows = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = enumerate(zip(row, widths, strict=True))
+        yield "   ".join(c.ljust(w) if i < table.text_columns else c.rjust(w) for i, (c, w) in cells).rstrip()

@@ -1,0 +1,1 @@
+"""The user's verbs and `Report`. They join the layers below."""

@@ -1,0 +1,147 @@
+"""From a record to a report: compile, compare, time."""
+
+import dataclasses
+import math
+import os
+import time
+from typing import Any
+
+from tenzr_lab import compilers, units
+from tenzr_lab.analysis import agreement, notes
+from tenzr_lab.analysis.notes import Note
+from tenzr_lab.cache.cache import Cache, entry_rows, get_cache, ledger_of
+from tenzr_lab.cache.lookup import Request, look_up
+from tenzr_lab.capture.record import Record
+from tenzr_lab.compat import arrays, settings
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.errors import InvalidProgramError
+from tenzr_lab.program.program import Program
+from tenzr_lab.timing.measure import wait
+from tenzr_lab.timing.rerun import Rerun
+from tenzr_lab.timing.table import Tables
+from tenzr_lab.views.report import CacheState, Findings
+from tenzr_lab.workbench import benchmark
+from tenzr_lab.workbench.boundary import attempt
+from tenzr_lab.workbench.options import Options
+from tenzr_lab.workbench.report import Report, publish
+
+# Results that the cell showed one at a time and dropped, all of which the executable returns at once.
+_MAX_DROPPED_BYTES = 256 * 2**20
+_RECENT_ENTRIES = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The code that a record is of."""
+
+    name: str
+    """What lists of cache entries call it."""
+    origin: str
+    """Runs with one origin share a timing table."""
+    file: str
+    rerun: Rerun | None = None
+
+
+def examine(record: Record, subject: Subject, options: Options, found: list[Note]) -> Report:
+    """Make the report. `found` has the notes so far. Nothing that goes wrong here raises, but Ctrl-C."""
+    found += map(notes.of_gap, record.gaps)
+    cache, findings = get_cache(), Findings(record.program, show=options.show)
+    if options.name is not None:
+        subject = dataclasses.replace(subject, name=options.name, origin=f"name {options.name}")
+    if record.program is not None:
+        with attempt("compiling", found):
+            findings = _compile(findings, record.program, subject, options, cache, found)
+    if findings.executable is not None:
+        with ledger_of(cache).lock:
+            tables: Tables = ledger_of(cache).history.setdefault("timings", Tables())
+        with attempt("running the executable", found):
+            findings = _run(findings, record, subject, options, tables, found)
+        findings = dataclasses.replace(findings, rows=tables.rows(subject.origin))
+    return publish(dataclasses.replace(findings, notes=tuple(found)))
+
+
+def _compile(
+    findings: Findings, program: Program, subject: Subject, options: Options, cache: Cache, found: list[Note]
+) -> Findings:
+    request = Request(program, compilers.find(options.compiler), {}, subject.name, subject.origin)
+    try:
+        executable, lookup = look_up(cache, request)
+    except InvalidProgramError as error:
+        found.append(Note("unrecorded", None, f"{error}; --only can pick a part that is one program"))
+        return findings
+    found += notes.no_inputs(program)
+    state = CacheState(cache.stats(), cache.capacity, entry_rows(cache, "jit", _RECENT_ENTRIES)[::-1])
+    return dataclasses.replace(findings, executable=executable, lookup=lookup, cache=state)
+
+
+def _run(
+    findings: Findings, record: Record, subject: Subject, options: Options, tables: Tables, found: list[Note]
+) -> Findings:
+    program, executable = findings.program, findings.executable
+    assert program is not None and executable is not None
+    # A row whose program has changed goes, even if no new one takes its place.
+    row = tables.take(subject.origin, program.signature, executable.compiler)
+    if row is not None and row.key == executable.key:
+        tables.put(subject.origin, row)
+    else:
+        row = None
+    if (obstacle := _obstacle(record, program, executable, options)) is not None:
+        found.append(obstacle)
+        return findings
+
+    with settings.backstage(), settings.applied(program.settings):
+        start = time.perf_counter()
+        compiled = executable(*record.inputs)
+        wait(compiled)
+        first_seconds = time.perf_counter() - start
+        differences = agreement.compare(benchmark.eager_results(record), compiled)
+    del compiled
+    found += notes.numerics(program, differences, subject.file)
+    largest = max((difference.largest for difference in differences), default=0.0)
+    findings = dataclasses.replace(findings, agrees=all(d.agrees for d in differences), max_abs_diff=largest)
+
+    if row is not None:
+        tables.put(subject.origin, dataclasses.replace(row, max_abs_diff=largest))
+    if options.time is not False and (row is None or options.measure_again):
+        with attempt("timing", found):
+            row = benchmark.measure_row(record, executable, subject.rerun, options, first_seconds, largest)
+            tables.put(subject.origin, row)
+    return findings
+
+
+def _obstacle(record: Record, program: Program, executable: Executable, options: Options) -> Note | None:
+    """Why the executable must not run, if so."""
+    skipped = "so the program was compiled but neither compared nor timed"
+    given = [*zip(program.inputs, record.inputs, strict=True)]
+    if any(arrays.is_abstract(data) for _, data in given):
+        return Note("unrecorded", None, f"some inputs are shapes with no data, {skipped}; pass arrays")
+    replayed = [] if record.replay is None else [*record.replay.inputs.values()]
+    deleted = [value.name for value, data in given if _is_deleted(data)]
+    if deleted or any(map(_is_deleted, replayed)):
+        names = units.listing(deleted) or "an input"
+        return Note("unrecorded", None, f"{names} was deleted or donated, {skipped}; pass a copy instead")
+    if program.effects and options.time is not True:
+        names = ", ".join(sorted(program.effects))
+        return Note("effect", None, f"running it again would repeat {names}, {skipped}; --time allows that")
+    dropped = sum(
+        value.nbytes for value, data in zip(program.outputs, record.outputs, strict=False) if data is None
+    )
+    if dropped > _MAX_DROPPED_BYTES:
+        message = (
+            f"results that were shown and dropped come to {units.size(dropped)}, over the limit of 256 MB"
+        )
+        return Note("limit", None, f"{message}, {skipped}; name the results that matter with --only")
+    needed = executable.compiled.costs.working_memory or 0
+    if executable.compiled.device.endswith("cpu") and needed > _physical_memory() / 2:
+        return Note(
+            "limit", None, f"it needs {units.size(needed)}, over half of this machine's memory, {skipped}"
+        )
+    return None
+
+
+def _is_deleted(data: Any) -> bool:
+    return arrays.is_device_array(data) and data.is_deleted()
+
+
+def _physical_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf

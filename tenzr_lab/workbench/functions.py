@@ -1,0 +1,122 @@
+"""The verbs for functions and programs: `trace`, `explore` and `compile`."""
+
+import dataclasses
+import inspect
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tenzr_lab import compilers
+from tenzr_lab.analysis.notes import Note
+from tenzr_lab.cache.cache import Cache, get_cache
+from tenzr_lab.cache.lookup import Request, look_up
+from tenzr_lab.capture import tracing
+from tenzr_lab.capture.record import Gap, Record, Replay
+from tenzr_lab.compat import arrays, jaxprs, monitoring, settings
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.protocol import Options as CompilerOptions
+from tenzr_lab.errors import InvalidProgramError
+from tenzr_lab.program.ir import Step
+from tenzr_lab.program.program import Program
+from tenzr_lab.timing.rerun import CallRerun
+from tenzr_lab.workbench import options as option_rules
+from tenzr_lab.workbench.boundary import attempt
+from tenzr_lab.workbench.examine import Subject, examine
+from tenzr_lab.workbench.report import Report
+
+
+def trace(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+) -> Program:
+    """The program of `fn(*args, **kwargs)`. Nothing is executed or compiled; `ShapeDtypeStruct`s will do.
+
+    Raises:
+        InvalidProgramError: an argument that is not static is no array, or `fn` closes over a tracer or a ref.
+        NonStaticShapeError: an argument has a symbolic dimension.
+    """
+    return tracing.trace(fn, args, kwargs or {}, static_argnums).program
+
+
+def compile(
+    program: Program,
+    /,
+    *,
+    compiler: str = "xla",
+    options: CompilerOptions | None = None,
+    cache: Cache | None = None,
+) -> Executable:
+    """The executable for a program, from the cache or else newly compiled.
+
+    Raises:
+        InvalidProgramError: JAX cannot lower the program.
+        CompileError: the compiler is unknown, or refuses the program or an option.
+    """
+    if not isinstance(program, Program):
+        raise InvalidProgramError(f"expected a Program, got {type(program).__name__}; tz.trace makes one")
+    sources = [op.source for op in program.ops if op.source is not None]
+    name = sources[-1].function if sources and not sources[-1].function.startswith("<") else "program"
+    request = Request(program, compilers.find(compiler), dict(options or {}), name)
+    return look_up(cache or get_cache(), request)[0]
+
+
+def explore(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    **options: Any,
+) -> Report:
+    """The report for `fn(*args, **kwargs)`, which is traced as `jax.jit` would trace it.
+
+    The options are the magic's: `name`, `show`, `time`, `no_time`, `budget` and `compiler`. It raises what
+    `trace` raises, and whatever `fn` raises while it is traced.
+    """
+    chosen = option_rules.parse(options, option_rules.FUNCTION_OPTIONS)
+    static = tracing.static_positions(static_argnums, len(args))
+    # Private copies of the containers, with JAX arrays in them: eager NumPy would compute something else.
+    with settings.backstage():
+        args = tuple(
+            arg if index in static else jax.tree.map(_on_device, arg) for index, arg in enumerate(args)
+        )
+        kwargs = jax.tree.map(_on_device, dict(kwargs or {}))
+    rerun = CallRerun(fn, args, kwargs, force=chosen.time is True)
+    traced = tracing.trace(fn, args, kwargs, static_argnums, mute=True)
+    program, notes = traced.program, list[Note]()
+    steps = [Step(jaxprs.without_donation(op.call), op.inputs, op.outputs) for op in program.ops]
+    record = Record(
+        program,
+        gaps=[Gap("effect", None, "debug prints and callbacks are left out of the program")]
+        if traced.muted
+        else [],
+        inputs=traced.inputs,
+        replay=Replay(dict(zip(program.inputs, traced.inputs, strict=True)), steps, program.results),
+        acted=traced.acts or bool(program.effects),
+    )
+    may_call = rerun.objection() is None and (chosen.time or not record.acted)
+    if may_call and not any(map(arrays.is_abstract, traced.inputs)):
+        with attempt("running the function eagerly", notes):
+            record = _with_eager_results(record, rerun)
+    name = tracing.function_name(fn)
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return examine(
+        record, Subject(name, tracing.origin(fn), code.co_filename if code else "", rerun), chosen, notes
+    )
+
+
+def _on_device(leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind not in "OSUMm"
+    return jax.numpy.array(leaf) if is_numeric else leaf
+
+
+def _with_eager_results(record: Record, rerun: CallRerun) -> Record:
+    with settings.unobserved(), rerun.prepared(()) as task, monitoring.counting_compiles() as compiles:
+        start = time.perf_counter()
+        results = jax.tree.leaves(task.run())
+        seconds = compiles.without(time.perf_counter() - start)
+    return dataclasses.replace(record, outputs=results, warm_seconds=seconds)

@@ -1,0 +1,149 @@
+"""Recording a cell or a block, and reporting on it."""
+
+import collections
+import contextlib
+import inspect
+import itertools
+import linecache
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any, Self
+
+from tenzr_lab.analysis.notes import Note
+from tenzr_lab.capture import names, outputs
+from tenzr_lab.capture.record import Record
+from tenzr_lab.capture.recorder import Recorder
+from tenzr_lab.program.key import digest
+from tenzr_lab.timing.rerun import Cell, CellRerun, Rerun
+from tenzr_lab.units import clip
+from tenzr_lab.workbench import options as option_rules
+from tenzr_lab.workbench.boundary import attempt
+from tenzr_lab.workbench.examine import Subject, examine
+from tenzr_lab.workbench.options import Options
+from tenzr_lab.workbench.report import Report
+
+
+class Run:
+    """One run of some code. Make it just before, run the code inside `recording`, then ask for the `report`.
+
+    Args:
+        text: The code's source.
+        variables: Returns the variables that the code sees, as they are at that moment.
+        cell: The code in a form that can run again, if there is one.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        file: str,
+        variables: Callable[[], Mapping[str, Any]],
+        options: Options,
+        cell: Cell | None = None,
+    ) -> None:
+        self._text, self._file, self._variables, self._options = text, file, variables, options
+        self._notes: list[Note] = []
+        self._rerun: Rerun | None = None
+        known = names.Names()
+        with attempt("reading the variables", self._notes):
+            known.learn(names.mentioned(text, variables()))
+            if cell is not None and options.time is not False:
+                self._rerun = CellRerun(cell, force=options.time is True)
+        self._recorder = Recorder(known, file, options.max_ops)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            with self._recorder.recording():
+                yield
+        except BaseException:
+            self._release()
+            raise
+
+    def report(self, value: Any = None) -> Report:
+        """`value` is that of the code's last expression."""
+        record = Record(None)
+        try:
+            with attempt("building the program", self._notes):
+                record = outputs.finish(
+                    self._recorder, self._text, self._variables(), self._options.only, value
+                )
+            subject = Subject(_title(self._text), digest(self._text.strip()), self._file, self._rerun)
+            return examine(record, subject, self._options, self._notes)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._recorder.release()
+        self._rerun = None
+
+
+def _title(text: str) -> str:
+    """The last statement that is not indented further than the first: it tends to say what a cell is for."""
+    lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    indent = len(lines[0]) - len(lines[0].lstrip()) if lines else 0
+    starts = [line.strip() for line in lines if line[indent : indent + 1].isidentifier()]
+    assignments = [line for line in starts if not line.startswith("print(")]
+    return clip((assignments or starts or ["cell"])[-1], 60)
+
+
+class record:
+    """Do for a block what `%%tenzr` does for a cell. The report is in `.report` afterwards.
+
+    The options are the magic's: `name`, `show`, `only`, `max_ops`, `budget`, `no_time` and `compiler`.
+    A block cannot run again, so it is timed by replay.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = option_rules.parse(options, option_rules.CELL_OPTIONS)
+        if self._options.time:
+            raise ValueError(
+                "a block cannot run again, so time=True cannot work; use tz.explore or %%tenzr --time"
+            )
+        self._active: tuple[Run, contextlib.AbstractContextManager[None]] | None = None
+        self.report: Report | None = None
+
+    def __enter__(self) -> Self:
+        if self._active is not None:
+            raise RuntimeError("this recording is in progress; call tz.record() again for another")
+        frame = sys._getframe(1)
+        run = Run(_block_text(frame), frame.f_code.co_filename, lambda: _variables(frame), self._options)
+        self.report, self._active = None, (run, run.recording())
+        self._active[1].__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        assert self._active is not None
+        (run, recording), self._active = self._active, None
+        recording.__exit__(*error)
+        if error[0] is None:
+            self.report = run.report()
+
+
+def _block_text(frame: FrameType) -> str:
+    """The source of the `with` block that a frame is entering. Without source, its place and its names."""
+    code = frame.f_code
+    lines = linecache.getlines(code.co_filename, frame.f_globals)[frame.f_lineno - 1 :]
+
+    def indent(line: str) -> int:
+        return len(line) - len(line.lstrip())
+
+    def is_inside(line: str) -> bool:
+        return not line.strip() or indent(line) > indent(lines[0]) or line.lstrip().startswith((")", "#"))
+
+    if block := "".join(itertools.takewhile(is_inside, lines[1:])):
+        return block
+    place = f"# {code.co_filename}:{frame.f_lineno} {digest(code.co_code.hex())}"
+    return f"{place}\n({' '.join((*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names))})"
+
+
+def _variables(frame: FrameType) -> Mapping[str, Any]:
+    code, live = frame.f_code, frame.f_locals
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return collections.ChainMap(live, frame.f_globals)
+    local = dict(live)
+    if type(live) is dict:
+        # Before Python 3.13 this is a snapshot that the frame keeps, and with it arrays that the code deletes.
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            live.pop(name, None)
+    return collections.ChainMap(local, frame.f_globals)

@@ -1,0 +1,125 @@
+"""The report on a cell, a block or a function."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tenzr_lab.analysis import flow, hlo
+from tenzr_lab.analysis.notes import Note
+from tenzr_lab.cache.ledger import Lookup
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.errors import InvalidProgramError
+from tenzr_lab.program.program import Program
+from tenzr_lab.timing.table import to_frame
+from tenzr_lab.views import html, text
+from tenzr_lab.views.report import Findings, page
+from tenzr_lab.workbench.options import suggestion
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tenzr_lab.views.graph import Graph
+
+_STAGES = ("program", "stablehlo", "hlo")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What the workbench found. It holds none of the inputs or results."""
+
+    _findings: Findings
+
+    @property
+    def program(self) -> Program | None:
+        """The semantic program; None if no array operation ran."""
+        return self._findings.program
+
+    @property
+    def executable(self) -> Executable | None:
+        """What the program compiled to, ready to call."""
+        return self._findings.executable
+
+    @property
+    def lookup(self) -> Lookup | None:
+        """What the cache did; None if nothing was compiled."""
+        return self._findings.lookup
+
+    @property
+    def agrees(self) -> bool | None:
+        """Whether the compiled results match the eager ones; None if they were not compared."""
+        return self._findings.agrees
+
+    @property
+    def notes(self) -> list[Note]:
+        """Findings, each with `kind`, `line` and `message`."""
+        return list(self._findings.notes)
+
+    @property
+    def timings(self) -> pd.DataFrame:
+        """A row per shape signature that this cell or label has been timed with."""
+        return to_frame(self._findings.rows)
+
+    @property
+    def stablehlo(self) -> str | None:
+        """The program before optimisation; None if it cannot be lowered."""
+        if self.executable is not None:
+            return self.executable.stablehlo
+        with contextlib.suppress(InvalidProgramError):
+            return None if self.program is None else self.program.stablehlo()
+        return None
+
+    @property
+    def hlo(self) -> str | None:
+        """The program after optimisation; None if nothing was compiled."""
+        return None if self.executable is None else self.executable.compiled.optimised_text()
+
+    def graph(self, stage: str = "program") -> Graph:
+        """The graph of a stage: `"program"`, `"stablehlo"` or `"hlo"`.
+
+        Raises:
+            InvalidProgramError: this report did not get as far as that stage.
+        """
+        from tenzr_lab.views.graph import draw
+
+        if stage not in _STAGES:
+            raise ValueError(f"there is no stage {stage!r}; {suggestion(str(stage), _STAGES)}")
+        if self.program is None or (source := getattr(self, stage)) is None:
+            raise InvalidProgramError(f"this report has no {stage} to draw; its headline and notes say why")
+        if stage == "program":
+            return draw(flow.of_program(self.program))
+        if stage == "stablehlo":
+            return draw(flow.of_stablehlo(source, self.program))
+        return draw(flow.of_hlo(hlo.read(source), self.program))
+
+    def to_html(self) -> str:
+        """The report as a fragment of HTML."""
+        return html.render(page(self._findings))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one HTML file that works offline."""
+        Path(path).write_text(html.document(page(self._findings)), encoding="utf-8", errors="replace")
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def __repr__(self) -> str:
+        return text.render(page(self._findings))
+
+
+_last: Report | None = None
+
+
+def publish(findings: Findings) -> Report:
+    """Make a report, and make it the latest."""
+    global _last
+    report = _last = Report(findings)
+    return report
+
+
+def last() -> Report | None:
+    """The latest report, or None if there has been none."""
+    return _last
