@@ -46,9 +46,7 @@ def _difference(eager: Any, compiled: Any) -> Difference:
         a, b = want[start : start + _CHUNK], got[start : start + _CHUNK]
         with np.errstate(all="ignore"):
             if is_inexact:
-                gap, size = _inexact_gap(
-                    a.astype(wide).view(np.float64), b.astype(wide).view(np.float64), wide
-                )
+                gap, size = _inexact_gap(a.astype(wide).view(np.float64), b.astype(wide).view(np.float64), wide)
                 largest, scale = max(largest, gap), max(scale, size)
             elif not np.array_equal(a, b):
                 # Two 64-bit integers can differ and round to one float.
@@ -60,9 +58,7 @@ def _inexact_gap(a: np.ndarray, b: np.ndarray, wide: type) -> tuple[float, float
     """The largest difference and the largest finite eager magnitude. Complex numbers come as pairs of parts."""
     finite = np.isfinite(a)
     if not (finite.all() and np.isfinite(b).all()):
-        if not np.array_equal(finite, np.isfinite(b)) or not np.array_equal(
-            a[~finite], b[~finite], equal_nan=True
-        ):
+        if not np.array_equal(finite, np.isfinite(b)) or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             return math.inf, 1.0
         a, b = np.where(finite, a, 0.0), np.where(finite, b, 0.0)
     return float(np.abs((a - b).view(wide)).max()), float(np.abs(a.view(wide)).max())

@@ -71,9 +71,7 @@ def of_stablehlo(module: str, program: Program) -> list[Node]:
     names = _parameter_names(program, len(arguments))
     nodes = [Node("input", name, _last_type(kind)) for name, (_, kind) in zip(names, arguments, strict=True)]
     made = {value: (index, nodes[index].detail) for index, (value, _) in enumerate(arguments)}
-    for statement in re.split(
-        r"\n(?=    (?:%|return|stablehlo\.|call|\"))", "\n" + rest.partition("\n  }")[0]
-    )[1:]:
+    for statement in re.split(r"\n(?=    (?:%|return|stablehlo\.|call|\"))", "\n" + rest.partition("\n  }")[0])[1:]:
         if (match := _DEFINITION.match(statement)) is None:
             continue
         result, name, callee = match.groups()
@@ -111,15 +109,11 @@ def first_part(nodes: Sequence[Node], most: int) -> Sequence[Node]:
     places: dict[int, int] = {}
     for index, node in enumerate(nodes):
         if node.kind != "input":
-            new = [
-                i for i in dict.fromkeys((*(source for source, _ in node.operands), index)) if i not in places
-            ]
+            new = [i for i in dict.fromkeys((*(source for source, _ in node.operands), index)) if i not in places]
             if len(places) + len(new) > most:
                 break
             places.update((i, place) for place, i in enumerate(new, len(places)))
     return [
-        dataclasses.replace(
-            nodes[i], operands=tuple((places[source], type_) for source, type_ in nodes[i].operands)
-        )
+        dataclasses.replace(nodes[i], operands=tuple((places[source], type_) for source, type_ in nodes[i].operands))
         for i in places
     ]

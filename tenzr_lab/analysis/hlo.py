@@ -75,9 +75,7 @@ def read(text: str) -> Module:
             root, name, type_, opcode, rest = match.groups()
             inside, _, attributes = rest.partition(")")
             called = [
-                n
-                for group in _CALLED.findall(attributes.partition("metadata=")[0])
-                for n in _NAME.findall(group)
+                n for group in _CALLED.findall(attributes.partition("metadata=")[0]) for n in _NAME.findall(group)
             ]
             index = int(inside) if opcode == "parameter" and inside.isascii() and inside.isdigit() else None
             operands = tuple(_NAME.findall(inside))

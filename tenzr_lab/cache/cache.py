@@ -162,9 +162,7 @@ def entry_rows(cache: Cache, only: Domain | None = None, latest: int = 0) -> lis
     ledger = ledger_of(cache)
     with ledger.lock:
         stores = [(domain, store) for domain, store in ledger.stores.items() if only in (None, domain)]
-        rows = [
-            _row(domain, entry) for domain, store in stores for entry in [*store.entries.values()][-latest:]
-        ]
+        rows = [_row(domain, entry) for domain, store in stores for entry in [*store.entries.values()][-latest:]]
     return sorted(rows, key=operator.itemgetter("last_used"))
 
 
@@ -188,9 +186,7 @@ def _row(domain: Domain, entry: Entry) -> dict[str, Any]:
 def event_rows(cache: Cache) -> list[dict[str, Any]]:
     ledger = ledger_of(cache)
     with ledger.lock:
-        return [
-            {**vars(event), "time": datetime.datetime.fromtimestamp(event.time)} for event in ledger.events
-        ]
+        return [{**vars(event), "time": datetime.datetime.fromtimestamp(event.time)} for event in ledger.events]
 
 
 def _at_least_one(name: str, value: Any) -> int:

@@ -65,9 +65,7 @@ class Ledger:
             last.count += 1
             last.time = entry.last_used
         else:
-            self.events.append(
-                Event(entry.last_used, domain, "hit", lookup.level, name, entry.key, lookup.reason)
-            )
+            self.events.append(Event(entry.last_used, domain, "hit", lookup.level, name, entry.key, lookup.reason))
         self.changed()
 
     def miss(self, domain: Domain, key: str, name: str, reason: str) -> None:
@@ -84,9 +82,7 @@ class Ledger:
         self.changed()
 
     def clear(self) -> None:
-        self.stores = {
-            domain: Store(store.capacity, store.max_bytes) for domain, store in self.stores.items()
-        }
+        self.stores = {domain: Store(store.capacity, store.max_bytes) for domain, store in self.stores.items()}
         self.events.clear()
         self.history.clear()
         self.changed()

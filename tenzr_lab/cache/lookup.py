@@ -110,9 +110,7 @@ def _produce(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
     )
     shape: Outline = outline(program, request.origin, request.compiling)
     reason = reasons.explain(shape, earlier) if eviction is None else f"evicted earlier: {eviction}"
-    entry = Entry(
-        request.key, executable, request.name, reason, program, shape, [module_key] if module_key else []
-    )
+    entry = Entry(request.key, executable, request.name, reason, program, shape, [module_key] if module_key else [])
     with ledger.lock:
         ledger.stores[domain].compiles += 1
         ledger.stores[domain].compile_seconds += seconds

@@ -15,9 +15,7 @@ _ABSENT = Fact("unset", "")
 def explain(new: Outline, earlier: Sequence[Outline]) -> str:
     """The reason for a miss. `earlier` is ordered from the least to the most recently used."""
     scored = [(_likeness(old, new), age, old) for age, old in enumerate(earlier)]
-    related = sorted(
-        (item for item in scored if item[0] >= _RELATED), key=lambda item: item[:2], reverse=True
-    )
+    related = sorted((item for item in scored if item[0] >= _RELATED), key=lambda item: item[:2], reverse=True)
     if not related:
         return FIRST_SEEN
     closest = [old for likeness, _, old in related[:_SHORTLIST] if likeness == related[0][0]]
@@ -36,18 +34,14 @@ def _differences(old: Outline, new: Outline) -> list[str]:
     found = [*inputs, *settings]
     if [op.name for op in old.ops] != [op.name for op in new.ops]:
         # A new dtype or setting brings its own casts, which are no news.
-        is_consequence = (
-            found and new.origin and old.origin == new.origin and len(old.inputs) == len(new.inputs)
-        )
+        is_consequence = found and new.origin and old.origin == new.origin and len(old.inputs) == len(new.inputs)
         found += [] if is_consequence else _op_changes(old.ops, new.ops)
     elif not found:
         found += [change for pair in zip(old.ops, new.ops, strict=True) for change in _detail_changes(*pair)]
         # A new shape on one line changes every result after it. Only the first is a cause.
         found += [] if found else list(_result_changes(old.ops, new.ops))[:1]
     if len(old.outputs) != len(new.outputs):
-        found.append(
-            f"outputs: {listing(list(old.outputs)) or 'none'} → {listing(list(new.outputs)) or 'none'}"
-        )
+        found.append(f"outputs: {listing(list(old.outputs)) or 'none'} → {listing(list(new.outputs)) or 'none'}")
     if not found:
         pairs = zip(old.ops, new.ops, strict=True)
         opaque = [b for a, b in pairs if a.digest != b.digest and not b.has_bodies]

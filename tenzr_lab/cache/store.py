@@ -124,7 +124,7 @@ class Store:
                 del self._aliases[key]
 
     def eviction_cause(self, *keys: str | None) -> str | None:
-        return next((self._evicted[key] for key in keys if key in self._evicted), None)
+        return next((self._evicted[key] for key in keys if key is not None and key in self._evicted), None)
 
     def outlines(self) -> list[Outline]:
         """Of evicted entries, then of present ones; the most recently used comes last."""

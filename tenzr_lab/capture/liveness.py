@@ -6,6 +6,7 @@ user's code dropped. What JAX drops unused, such as the primal under `grad`, is 
 
 import dataclasses
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ class Result:
     value: Value
     reference: weakref.ref[Any]
     source: Source | None
+    stack: sources.Traceback
+    """The Python stack when it was computed."""
     consumed: bool = False
     shown: bool = False
     is_storage: bool = False
@@ -53,7 +56,7 @@ class Liveness:
 
     def track(self, array: Any, value: Value, source: Source | None) -> None:
         identity = id(array)
-        result = Result(value, weakref.ref(array, lambda _: self._died(identity)), source)
+        result = Result(value, weakref.ref(array, lambda _: self._died(identity)), source, sources.stack_traceback())
         self._alive[identity] = result
         self.results.append(result)
 
@@ -87,7 +90,17 @@ class Liveness:
         result = self._alive.pop(identity, None)
         # The collector runs at arbitrary moments, so the stack says nothing about whose garbage this is.
         if result is not None and not result.consumed and not self._is_collecting:
-            result.shown |= not _dropped_by_library(sys._getframe(1))
+            frame = sys._getframe(1)
+            result.shown |= not (_never_returned(result, frame) or _dropped_by_library(frame))
+
+
+def _never_returned(result: Result, frame: FrameType) -> bool:
+    """Whether the library call that computed a result is only now returning, and takes it along as a local."""
+    steps = list(zip(*result.stack.raw_frames(), strict=True))
+    return any(
+        code is frame.f_code and offset == frame.f_lasti and not sources.is_user_file(callee.co_filename)
+        for (callee, _), (code, offset) in itertools.pairwise(steps)
+    )
 
 
 def _dropped_by_library(frame: FrameType | None) -> bool:

@@ -68,11 +68,7 @@ class Names:
 def mentioned(text: str, namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The variables that appear in source text, in order of appearance."""
     code = re.sub(r"(?m)^\s*#.*", "", text)
-    return [
-        (name, namespace[name])
-        for name in dict.fromkeys(re.findall(r"[^\W\d]\w*", code))
-        if name in namespace
-    ]
+    return [(name, namespace[name]) for name in dict.fromkeys(re.findall(r"[^\W\d]\w*", code)) if name in namespace]
 
 
 def every_variable(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -91,9 +87,7 @@ def _variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
     for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable is not assigned yet.
             used.append((name, cell.cell_contents))
-    used += zip(
-        reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()), strict=False
-    )
+    used += zip(reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()), strict=False)
     return [*used, *(value.__kwdefaults__ or {}).items()]
 
 

@@ -36,9 +36,7 @@ def finish(
     chosen = _restricted(recorder, namespace, only, gaps) if only else everything
     if not chosen:
         if not gaps:
-            gaps.append(
-                Gap("unrecorded", None, "array operations ran, but none of their results was kept or shown")
-            )
+            gaps.append(Gap("unrecorded", None, "array operations ran, but none of their results was kept or shown"))
         return Record(None, gaps)
 
     results = [result.value for result, _ in chosen]
@@ -53,19 +51,14 @@ def finish(
     by_line = _LineNames()
     input_names = _input_names(inputs, kept, namespace, by_line)
     public = {
-        i.value: Value(name, i.value.aval, i.value.placement)
-        for i, name in zip(inputs, input_names, strict=True)
+        i.value: Value(name, i.value.aval, i.value.placement) for i, name in zip(inputs, input_names, strict=True)
     }
-    outputs = [
-        (name or by_line(result.source), atom) for (result, name), atom in zip(chosen, atoms, strict=True)
-    ]
+    outputs = [(name or by_line(result.source), atom) for (result, name), atom in zip(chosen, atoms, strict=True)]
     partial = recorder.partial
     if len(steps) < len(needed_for([result.value for result, _ in everything], recorder.steps)):
         partial = partial or "--only keeps part of the work"
 
-    eager = [
-        array if (array := r.reference()) is not None and not array.is_deleted() else None for r, _ in chosen
-    ]
+    eager = [array if (array := r.reference()) is not None and not array.is_deleted() else None for r, _ in chosen]
     start = time.perf_counter()
     for array in eager:
         if array is not None:

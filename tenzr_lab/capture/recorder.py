@@ -59,7 +59,8 @@ class Recorder:
         except TooMuchRetained:
             megabytes = MAX_RETAINED_BYTES // 2**20
             self._stop(
-                f"the record would keep over {megabytes} MB of inputs alive; pass data as JAX arrays that the notebook keeps, or record less"
+                f"the record would keep over {megabytes} MB of inputs alive; "
+                "pass data as JAX arrays that the notebook keeps, or record less"
             )
         except Exception as error:  # noqa: BLE001 (the user's code is on the stack, and must go on)
             self.gaps["failed"] = Gap("failed", self._line(), "recording", error)
@@ -94,9 +95,7 @@ class Recorder:
         taken: list[Any] = []
         operands = tuple(self._atom(arg, source, taken) for arg in (*captured, *args))
         before, result_types = len(self.builder.ops), types[len(args) :]
-        atoms = self.builder.add(
-            frozen, [self.atoms.get(a, a) for a in operands], result_types, source, traceback
-        )
+        atoms = self.builder.add(frozen, [self.atoms.get(a, a) for a in operands], result_types, source, traceback)
         # A step may fold to no op at all, so steps have a bound of their own.
         if len(self.builder.ops) > self.max_ops or len(self.steps) >= 4 * self.max_ops + 100:
             del self.builder.ops[before:]
@@ -120,9 +119,7 @@ class Recorder:
         name = call.primitive.name
         for arg in args:
             # A call that hands its argument back has not used it up.
-            if (known := self.liveness.find(arg)) is not None and not any(
-                arg is result for result in results
-            ):
+            if (known := self.liveness.find(arg)) is not None and not any(arg is result for result in results):
                 known.consumed = True
                 known.is_storage |= name == "random_wrap"
         for array, value in zip(results, values, strict=True):

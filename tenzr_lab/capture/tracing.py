@@ -55,29 +55,19 @@ def trace(
 
     flat.__name__ = flat.__qualname__ = function_name(fn)
     with settings.traceable():
-        jaxpr = (
-            jax.jit(flat)
-            .trace(*(arrays.specification(value.aval, value.placement) for value in inputs))
-            .jaxpr
-        )
+        jaxpr = jax.jit(flat).trace(*(arrays.specification(value.aval, value.placement) for value in inputs)).jaxpr
         program = program_of(jaxpr, inputs, output_names, mute=mute)
     prints = jaxprs.has_prints(jaxpr)
     donates = any(jaxprs.donates(jaxprs.Call(e.primitive, e.params, e.ctx)) for e in jaxpr.eqns)
     return Traced(program, leaves, mute and prints, prints or donates)
 
 
-def program_of(
-    jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Sequence[str], *, mute: bool
-) -> Program:
+def program_of(jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Sequence[str], *, mute: bool) -> Program:
     """The program of a traced function."""
     if len(jaxpr.invars) != len(inputs) or any(not _is_data(value) for _, value in jaxprs.constants(jaxpr)):
-        raise InvalidProgramError(
-            "the function closes over a tracer or a ref; pass arrays as arguments instead"
-        )
+        raise InvalidProgramError("the function closes over a tracer or a ref; pass arrays as arguments instead")
     body = body_of(jaxprs.freeze(jaxprs.lowered_form(jaxpr), mute=mute))
-    public = {
-        old: Value(new.name, old.aval, new.placement) for old, new in zip(body.inputs, inputs, strict=True)
-    }
+    public = {old: Value(new.name, old.aval, new.placement) for old, new in zip(body.inputs, inputs, strict=True)}
     return assemble(public, body.ops, list(zip(output_names, body.results, strict=True)), settings.current())
 
 

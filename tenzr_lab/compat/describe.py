@@ -21,7 +21,8 @@ import jax
 import numpy as np
 from jax._src import core, dtypes, effects, layout, named_sharding
 from jax._src.random import prng
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax._src.sharding_impls import SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tenzr_lab.compat import jaxprs
 from tenzr_lab.compat.arrays import to_host
@@ -59,7 +60,7 @@ def array_digest(array: Any) -> str:
 def describe(value: Any, of_jaxpr: Callable[[jaxprs.Jaxpr], str] | None = None) -> str:
     """A text that two values share only if either could stand for the other."""
     kind = type(value)
-    if value is None or kind in (bool, int, str, bytes):
+    if kind in (type(None), bool, int, str, bytes):
         return repr(value)
 
     def each(items: Any) -> list[str]:
@@ -96,7 +97,7 @@ def describe(value: Any, of_jaxpr: Callable[[jaxprs.Jaxpr], str] | None = None) 
         return f"type({value.__name__})"
     if kind is types.MethodType:
         return f"method({_identity(value.__self__)},{_identity(value.__func__)})"
-    if kind is np.ufunc and getattr(np, value.__name__, None) is value:
+    if isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
         return f"numpy.{value.__name__}"
     return _identity(value) if callable(value) else _unique()
 

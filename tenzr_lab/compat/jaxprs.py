@@ -233,9 +233,7 @@ def _freeze(jaxpr: Jaxpr, mute: bool) -> _Frozen:
         return {effect for effect in old if not _is_print_effect(effect)} if mute else old
 
     equations = [
-        e.replace(
-            invars=[*map(atom, e.invars)], params=_map_nested(e.params, inner), effects=effects(e.effects)
-        )
+        e.replace(invars=[*map(atom, e.invars)], params=_map_nested(e.params, inner), effects=effects(e.effects))
         for e in jaxpr.eqns
         if not (mute and e.primitive.name in PRINTS)
     ]

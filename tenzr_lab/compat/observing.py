@@ -36,6 +36,7 @@ class _Recorder(core.Trace):
     def __init__(self) -> None:
         super().__init__()
         self.observers: tuple[Observer, ...] = ()
+        self._weakref: Any
         self.own_key = self._weakref
 
     def attach(self, observers: tuple[Observer, ...]) -> None:
@@ -65,9 +66,7 @@ class _Recorder(core.Trace):
         with core.set_current_trace(self):
             return fun.call_wrapped(*args)
 
-    def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any
-    ) -> Any:
+    def process_custom_vjp_call(self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any) -> Any:
         with core.set_current_trace(self):
             return fun.call_wrapped(*args)
 

@@ -50,14 +50,10 @@ class Executable:
     def _check(self, inputs: Sequence[Any]) -> None:
         if len(inputs) != len(self.inputs):
             names = listing([value.name for value in self.inputs], 8) or "none"
-            raise InputMismatchError(
-                f"expected {count(len(self.inputs), 'input')} ({names}), got {len(inputs)}"
-            )
+            raise InputMismatchError(f"expected {count(len(self.inputs), 'input')} ({names}), got {len(inputs)}")
         for index, (wanted, given) in enumerate(zip(self.inputs, inputs, strict=True)):
             if (problem := _mismatch(wanted, given)) is not None:
-                raise InputMismatchError(
-                    f"input {index} ({wanted.name}) must be {type_text(wanted.aval)}, {problem}"
-                )
+                raise InputMismatchError(f"input {index} ({wanted.name}) must be {type_text(wanted.aval)}, {problem}")
 
     def __repr__(self) -> str:
         inputs, outputs = (listing([*map(repr, values)], 6) for values in (self.inputs, self.outputs))

@@ -10,7 +10,7 @@ import inspect
 import sys
 import tokenize
 from collections.abc import Callable, Iterator
-from types import CodeType, TracebackType
+from types import CodeType
 from typing import Any
 
 from IPython.core.displayhook import DisplayHook
@@ -27,6 +27,7 @@ class Body:
 
     def __init__(self, shell: Any, raw: str) -> None:
         self._shell = shell
+        self._may_await = False
         self.value: Any = None
         """That of the last expression, once it has run."""
         request = shell.displayhook.exec_result
@@ -48,6 +49,7 @@ class Body:
                 self.value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
 
     async def run_async(self) -> None:
+        self._may_await = True
         with self._own_traceback(), _timers_unobserved(self._shell):
             for code in self._statements():
                 self.value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
@@ -59,9 +61,7 @@ class Body:
         shows = shell.ast_node_interactivity
         if nodes and shows == "last_expr_or_assign" and (name := _assigned_name(nodes[-1])):
             nodes.append(
-                ast.copy_location(
-                    ast.Expr(ast.copy_location(ast.Name(name, ast.Load()), nodes[-1])), nodes[-1]
-                )
+                ast.copy_location(ast.Expr(ast.copy_location(ast.Name(name, ast.Load()), nodes[-1])), nodes[-1])
             )
         for node in nodes:
             is_last = node is nodes[-1]
@@ -71,11 +71,9 @@ class Body:
                 tree, mode = ast.Interactive([node]), "single"  # type: ignore[assignment]
             else:
                 tree, mode = ast.Module([node], []), "exec"  # type: ignore[assignment]
-            with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self.may_await else 0):
+            with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._may_await else 0):
                 code = shell.compile(tree, self.file, mode)
             yield code
-
-    may_await = False
 
     def show_output(self) -> Any:
         """Show what IPython shows after a cell, so that it comes before the report. Returns what the magic should."""
@@ -137,21 +135,14 @@ def _trim_next_traceback(shell: Any, error: BaseException, file: str) -> None:
         restore()
         if args or sys.exc_info()[1] is not error:
             return show(*args, **kwargs)
-        start = _just_before(error.__traceback__, file)
-        if start is None and isinstance(error, SyntaxError):
-            return shell.showsyntaxerror()
-        return show((type(error), error, start or error.__traceback__), **kwargs)
+        start = error.__traceback__
+        while start is not None and start.tb_frame.f_code.co_filename != file:
+            start = start.tb_next
+        if start is None:
+            return shell.showsyntaxerror() if isinstance(error, SyntaxError) else show(**kwargs)
+        return show((type(error), error, start), **{**kwargs, "tb_offset": 0})
 
     shell.showtraceback = show_trimmed
-
-
-def _just_before(entry: TracebackType | None, file: str) -> TracebackType | None:
-    # IPython drops a traceback's first frame, which is usually its own.
-    while entry is not None and entry.tb_next is not None:
-        if entry.tb_next.tb_frame.f_code.co_filename == file:
-            return entry
-        entry = entry.tb_next
-    return None
 
 
 @contextlib.contextmanager

@@ -38,7 +38,6 @@ class TenzrMagics(Magics):
         if given.help:
             return print(arguments.PARSER.format_help())
         body, run = self._prepare(given, cell)
-        body.may_await = True
         with run.recording():
             await body.run_async()
         return self._finish(given, body, run)
@@ -48,9 +47,7 @@ class TenzrMagics(Magics):
         words = set(re.findall(r"[^\W\d]\w*", cell))
         for name in given.options.only:
             if name not in words and name not in variables:
-                arguments.refuse(
-                    f"--only {name}: there is no such variable; {suggestion(name, sorted(words))}"
-                )
+                arguments.refuse(f"--only {name}: there is no such variable; {suggestion(name, sorted(words))}")
         body = Body(self.shell, cell)
         return body, Run(body.source, body.file, lambda: variables, given.options, body.as_cell())
 

@@ -41,9 +41,7 @@ class Builder:
             return (folded,)
         return self._append(_operator(call, has_effect), inputs, types, source, traceback)
 
-    def _open(
-        self, body: Body, inputs: Sequence[Atom], source: Source | None, traceback: Traceback
-    ) -> list[Atom]:
+    def _open(self, body: Body, inputs: Sequence[Atom], source: Source | None, traceback: Traceback) -> list[Atom]:
         atoms: dict[Atom, Atom] = dict(zip(body.inputs, inputs, strict=True))
         for op in body.ops:
             operands = [atoms.get(atom, atom) for atom in op.inputs]
@@ -85,7 +83,8 @@ def _operator(call: Call, has_effect: bool) -> Operator:
 def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> Atom | None:
     """The result of a call that needs no op."""
     name = call.primitive.name
-    if name == "stage":
+    # Eager code never binds `stop_gradient`, and nothing differentiates a program.
+    if name in ("stage", "stop_gradient"):
         return inputs[0]
     if name != "convert_element_type" or call.params["sharding"] is not None:
         return None
@@ -97,10 +96,7 @@ def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> A
     if jnp.issubdtype(operand.aval.dtype, jnp.complexfloating):
         return None
     with np.errstate(all="ignore"):
-        cast = arrays.host_copy(np.asarray(operand.data).astype(aval.dtype), aval)
-    # NumPy and XLA agree on rounding to a float, but not on what overflows an integer.
-    exact = jnp.issubdtype(aval.dtype, jnp.inexact) or cast.item() == operand.data.item()
-    return Constant(cast, aval) if exact else None
+        return Constant(arrays.host_copy(np.asarray(operand.data).astype(aval.dtype), aval), aval)
 
 
 def constant(data: object, aval: arrays.Aval) -> Constant:
@@ -123,9 +119,7 @@ def _read(jaxpr: Jaxpr) -> Body:
     builder, variables = Builder(), jaxprs.parameters(jaxpr)
     given = jaxpr.debug_info.arg_names or ()
     names = given if len(given) == len(variables) else [""] * len(variables)
-    inputs = [
-        Value(name or f"arg{i}", var.aval) for i, (name, var) in enumerate(zip(names, variables, strict=True))
-    ]
+    inputs = [Value(name or f"arg{i}", var.aval) for i, (name, var) in enumerate(zip(names, variables, strict=True))]
     atoms: dict[object, Atom] = dict(zip(variables, inputs, strict=True))
     atoms.update((var, Constant(data, var.aval)) for var, data in jaxprs.constants(jaxpr))
 

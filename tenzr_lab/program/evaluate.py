@@ -9,17 +9,16 @@ from tenzr_lab.program.ir import Atom, Constant, Operation, Value
 class Evaluator(Generic[Operation]):
     """Calls `apply` for each operation in turn, and lets go of each result after its last use."""
 
-    def __init__(
-        self, inputs: Sequence[Value], operations: Sequence[Operation], results: Sequence[Atom]
-    ) -> None:
-        self._inputs, self._results = inputs, results
+    def __init__(self, inputs: Sequence[Value], operations: Sequence[Operation], results: Sequence[Atom]) -> None:
+        self._inputs: Sequence[Value] = inputs
+        self._results: Sequence[Atom] = results
         needed_later = set(results)
-        plan = []
-        for operation in reversed(operations):
-            touched = {*operation.inputs, *operation.outputs}
-            plan.append((operation, [atom for atom in touched - needed_later if isinstance(atom, Value)]))
+        self._plan: list[tuple[Operation, list[Value]]] = []
+        for index in reversed(range(len(operations))):
+            touched = {*operations[index].inputs, *operations[index].outputs}
+            self._plan.append((operations[index], [atom for atom in touched - needed_later if isinstance(atom, Value)]))
             needed_later |= touched
-        self._plan: list[tuple[Operation, list[Value]]] = plan[::-1]
+        self._plan.reverse()
 
     def run(self, arrays: Sequence[Any], apply: Callable[[Operation, list[Any]], Sequence[Any]]) -> list[Any]:
         live: dict[Atom, Any] = dict(zip(self._inputs, arrays, strict=True))

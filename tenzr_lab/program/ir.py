@@ -55,9 +55,7 @@ class Constant:
 
     @functools.cached_property
     def digest(self) -> str:
-        data = (
-            describe.array_digest(self.data) if self.aval.shape else arrays.to_host(self.data).tobytes().hex()
-        )
+        data = describe.array_digest(self.data) if self.aval.shape else arrays.to_host(self.data).tobytes().hex()
         return f"{describe.describe_type(self.aval)}={data}@{describe.describe(arrays.placement(self.data))}"
 
     def __repr__(self) -> str:
@@ -167,9 +165,7 @@ def needed_for(results: Iterable[Atom], operations: Sequence[Operation]) -> list
     """The operations that these results depend on, and any op with an effect, in order."""
     wanted, kept = set(results), []
     for operation in reversed(operations):
-        if not wanted.isdisjoint(operation.outputs) or (
-            isinstance(operation, Op) and operation.operator.effects
-        ):
+        if not wanted.isdisjoint(operation.outputs) or (isinstance(operation, Op) and operation.operator.effects):
             wanted.update(operation.inputs)
             kept.append(operation)
     return kept[::-1]

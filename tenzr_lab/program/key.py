@@ -24,8 +24,5 @@ def structure(inputs: Sequence[Value], ops: Sequence[Op], results: Sequence[Atom
         return atom.digest if isinstance(atom, Constant) else numbers[atom]
 
     lines = [f"{define(value)}@{describe(value.placement)}" for value in inputs]
-    lines += [
-        f"{op.operator.digest}({' '.join(map(use, op.inputs))}){' '.join(map(define, op.outputs))}"
-        for op in ops
-    ]
+    lines += [f"{op.operator.digest}({' '.join(map(use, op.inputs))}){' '.join(map(define, op.outputs))}" for op in ops]
     return digest(*lines, " ".join(map(use, results)))

@@ -102,9 +102,7 @@ def lower(program: Program) -> jax.stages.Lowered:
 
 
 def _refusal(program: Program, error: Exception) -> str:
-    placed = {
-        text.devices(value.placement): value.name for value in program.inputs if value.placement is not None
-    }
+    placed = {text.devices(value.placement): value.name for value in program.inputs if value.placement is not None}
     if len(placed) > 1 and "incompatible devices" in str(error):
         where = " and ".join(f"{name} is on {devices}" for devices, name in placed.items())
         return f"one XLA program runs on one set of devices, but {where}"

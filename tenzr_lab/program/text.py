@@ -27,9 +27,7 @@ def lines(
 ) -> Iterator[str]:
     """The program, then each distinct function, loop body and branch in it."""
     bodies = list(bodies_in(ops))
-    titles = dict(
-        zip((body.digest for body in bodies), distinct([title(body) for body in bodies]), strict=True)
-    )
+    titles = dict(zip((body.digest for body in bodies), distinct([title(body) for body in bodies]), strict=True))
     yield from _function("program", inputs, ops, results, [value.name for value in outputs], titles)
     for body in bodies:
         yield ""
@@ -90,11 +88,7 @@ def _function(
 def _wrapped(start: str, items: list[str], end: str) -> list[str]:
     one_line = start + ", ".join(items) + end
     indent = start[: len(start) - len(start.lstrip())]
-    return (
-        [one_line]
-        if len(one_line) <= 100
-        else [start, *(f"{indent}    {item}," for item in items), indent + end]
-    )
+    return [one_line] if len(one_line) <= 100 else [start, *(f"{indent}    {item}," for item in items), indent + end]
 
 
 def attributes(op: Op) -> dict[str, str]:
@@ -108,9 +102,7 @@ def attributes(op: Op) -> dict[str, str]:
     return {
         name: clip(_plain(value), 60)
         for name, value in params.items()
-        if name not in _UNSHOWN
-        and not _is_blank(value)
-        and not any(True for _ in jaxprs.nested({name: value}))
+        if name not in _UNSHOWN and not _is_blank(value) and not any(True for _ in jaxprs.nested({name: value}))
     }
 
 
@@ -119,7 +111,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _plain(value: Any) -> str:
-    if hasattr(value, "_fields") and type(value).__str__ is object.__str__:
+    if hasattr(value, "_fields") and "__str__" not in vars(type(value)):
         fields = zip(value._fields, value, strict=True)
         return f"({', '.join(f'{name}={_plain(item)}' for name, item in fields if not _is_blank(item))})"
     if type(value) in (tuple, list):

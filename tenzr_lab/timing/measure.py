@@ -136,7 +136,5 @@ class _Sampler:
         if not (samples := self._samples or self._fallback):
             return None
         seconds, calls, compiles = zip(*samples, strict=True)
-        low, _, high = (
-            statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
-        )
+        low, _, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
         return Measurement(statistics.median(seconds), high - low, sum(calls), sum(compiles) / sum(calls))

@@ -62,9 +62,7 @@ class Proof:
         Bytecode does not say whether `h += x` is on an array or on a list. But the code is deterministic:
         if it changed nothing the first time, it changes nothing when run again from the same bindings.
         """
-        return all(
-            _is_same(old, new) for old, new in zip(self._state, map(_state, self._mutable), strict=True)
-        )
+        return all(_is_same(old, new) for old, new in zip(self._state, map(_state, self._mutable), strict=True))
 
 
 def prove_cell(code: types.CodeType, namespace: Mapping[str, Any]) -> Proof:
@@ -102,9 +100,7 @@ class _Prover:
             name, value = self.pending.pop()
             if type(value) not in _IMMUTABLE and id(value) not in self.seen:
                 self.seen[id(value)] = value
-                self.pending += [
-                    (name, part) for part in self._parts(name, value) if type(part) not in _IMMUTABLE
-                ]
+                self.pending += [(name, part) for part in self._parts(name, value) if type(part) not in _IMMUTABLE]
             if len(self.seen) + len(self.pending) > _MAX_VALUES:
                 raise Impure("reaches too many values to check")
         mutable = self.mutable if self.may_write else []
@@ -117,9 +113,7 @@ class _Prover:
         kind = type(value)
         if kind in arrays.DEVICE_ARRAYS or issubclass(kind, np.dtype) or allowed.is_listed(value):
             return ()
-        if issubclass(kind, (np.number, np.bool_)) or (
-            issubclass(kind, enum.Enum) and allowed.is_listed(kind)
-        ):
+        if issubclass(kind, (np.number, np.bool_)) or (issubclass(kind, enum.Enum) and allowed.is_listed(kind)):
             return ()
         if kind in (list, dict) or (kind is np.ndarray and not value.dtype.hasobject):
             self.mutable.append(value)
@@ -135,24 +129,14 @@ class _Prover:
         if kind is types.FunctionType and sources.is_user_file(value.__code__.co_filename):
             self.code(value.__code__, value.__globals__, dict(_closure(value)), is_cell=False)
             return *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        what = (
-            "which is not known to be free of effects"
-            if callable(value)
-            else f"which holds a {kind.__name__}"
-        )
+        what = "which is not known to be free of effects" if callable(value) else f"which holds a {kind.__name__}"
         raise Impure(f"uses {name}, {what}")
 
     def code(
         self, code: types.CodeType, namespace: Mapping[str, Any], closure: Mapping[str, Any], *, is_cell: bool
     ) -> None:
-        steps = [
-            step
-            for step in dis.get_instructions(code)
-            if step.opname != "EXTENDED_ARG" or step.is_jump_target
-        ]
-        bound: set[str] = (
-            set()
-        )  # Names that the cell has surely assigned by now: their old values are out of reach.
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG" or step.is_jump_target]
+        bound: set[str] = set()  # Names that the cell has surely assigned by now: their old values are out of reach.
         is_straight, index = is_cell, 0
         while index < len(steps):
             step, index = steps[index], index + 1
@@ -168,8 +152,8 @@ class _Prover:
                 bound.discard(name)
             elif step.opname == "BINARY_OP" and step.argrepr.endswith("="):
                 self.may_write = True
-                target = steps[index].argval if steps[index].opname == "STORE_NAME" else None
-                if target not in bound and type(namespace.get(target)) in (list, dict, np.ndarray):  # type: ignore[arg-type]
+                target = steps[index].argval if steps[index].opname == "STORE_NAME" else ""
+                if target not in bound and isinstance(namespace.get(target), (list, dict, np.ndarray)):
                     raise Impure(f"works in place on {target}")
             elif step.opname in _ATTRIBUTE_LOADS:
                 if name not in allowed.ATTRIBUTES:

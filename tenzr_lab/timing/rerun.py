@@ -84,9 +84,7 @@ class CellRerun:
         code, scope, namespace, before = self._code, self._cell.globals, self._cell.locals, self._before
         names = set(self._assigned)
         if self._force:
-            names |= {
-                n for n in (*before, *namespace) if before.get(n, _MISSING) is not namespace.get(n, _MISSING)
-            }
+            names |= {n for n in (*before, *namespace) if before.get(n, _MISSING) is not namespace.get(n, _MISSING)}
         start = {name: before.get(name, _MISSING) for name in names - self._imported}
         # A variable that the cell leaves alone holds no new result, so there is nothing in it to wait for.
         results = [name for name in results if name in start]
@@ -99,9 +97,7 @@ class CellRerun:
 
         printers = [scope, *(self._proof.printers if self._proof else ())]
         with contextlib.ExitStack() as stack:
-            stack.callback(
-                _bind, namespace, {name: namespace.get(name, _MISSING) for name in (*start, _WAIT)}
-            )
+            stack.callback(_bind, namespace, {name: namespace.get(name, _MISSING) for name in (*start, _WAIT)})
             namespace[_WAIT] = wait
             stack.enter_context(_muted_print(printers))
             if self._force:
@@ -112,9 +108,7 @@ class CellRerun:
 class CallRerun:
     """A function on fixed arguments. Make it before the function is traced."""
 
-    def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, force: bool
-    ) -> None:
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, force: bool) -> None:
         self._fn, self._args, self._kwargs, self._force = fn, args, kwargs, force
         self._proof: purity.Proof | None = None
         self._objection: str | None = None

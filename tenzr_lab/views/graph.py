@@ -55,15 +55,9 @@ def draw(nodes: Sequence[Node]) -> Graph:
     )
     ranks = _ranks(nodes)
     far = {
-        source
-        for i, node in enumerate(nodes)
-        for source, _ in node.operands
-        if ranks[i] - ranks[source] > _MAX_SPAN
+        source for i, node in enumerate(nodes) for source, _ in node.operands if ranks[i] - ranks[source] > _MAX_SPAN
     }
-    tags = {
-        index: f"#{number}"
-        for number, index in enumerate(sorted(i for i in far if nodes[i].kind != "input"), 1)
-    }
+    tags = {index: f"#{number}" for number, index in enumerate(sorted(i for i in far if nodes[i].kind != "input"), 1)}
     for index, node in enumerate(nodes):
         title = f"{tags[index]}  {node.title}" if index in tags else node.title
         graph.node(f"n{index}", _label(title, node.detail), **_STYLES[node.kind])

@@ -24,9 +24,7 @@ def _environment() -> Any:
         undefined=jinja2.StrictUndefined,
     )
     # An untrusted notebook strips inline SVG, and keeps it as an image.
-    environment.filters["image"] = lambda svg: (
-        "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-    )
+    environment.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
     return environment
 
 

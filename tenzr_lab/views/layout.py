@@ -35,9 +35,7 @@ def _svg(source: str, timeout: float) -> str | None:
     problem = ""
     for command in commands:
         try:
-            done = subprocess.run(
-                command, input=source.encode(), capture_output=True, timeout=timeout, check=False
-            )
+            done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=timeout, check=False)
         except subprocess.TimeoutExpired:
             return None
         except OSError as error:

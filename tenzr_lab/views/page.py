@@ -64,6 +64,4 @@ def excerpt(text: str, whole: str) -> Content:
         shown.append(clip(line, _MAX_WIDTH))
     cuts = [f"the last {count(len(lines) - len(shown), 'line')}"] if len(shown) < len(lines) else []
     cuts += ["the ends of long lines"] if shown != lines[: len(shown)] else []
-    return Content(
-        f"Left out: {' and '.join(cuts)}. print({whole}) shows all." if cuts else "", "\n".join(shown)
-    )
+    return Content(f"Left out: {' and '.join(cuts)}. print({whole}) shows all." if cuts else "", "\n".join(shown))

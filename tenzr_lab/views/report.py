@@ -49,9 +49,7 @@ class Findings:
 
 def page(found: Findings) -> Page:
     is_timed = found.executable is not None and any(row.key == found.executable.key for row in found.rows)
-    untimed = (
-        ["This run was not timed; the rows are from earlier runs."] if found.rows and not is_timed else []
-    )
+    untimed = ["This run was not timed; the rows are from earlier runs."] if found.rows and not is_timed else []
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
         headline=_headline(found),
@@ -95,9 +93,7 @@ def _summary(found: Findings) -> list[str]:
         and "stablehlo.while" not in found.executable.stablehlo
     ):
         traffic = f"memory traffic {units.size(before)} → {units.size(after)} (XLA's estimate)"
-    verdict = {True: "agrees with eager", False: "DISAGREES with eager", None: "not compared with eager"}[
-        found.agrees
-    ]
+    verdict = {True: "agrees with eager", False: "DISAGREES with eager", None: "not compared with eager"}[found.agrees]
     verdict += "" if found.agrees is None else f" (max diff {timings.difference(found.max_abs_diff)})"
     return [
         f"{ops} → {units.count(module.kernel_count, 'kernel')}" if module.entry else ops,

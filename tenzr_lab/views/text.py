@@ -9,9 +9,7 @@ def render(page: Page) -> str:
     blocks = [[f"tenzr · {page.status}{'  ' if page.status else ''}{' · '.join(page.headline)}"]]
     blocks[0] += [" · ".join(page.summary)] if page.summary else []
     blocks.append([*(table_lines(page.timings) if page.timings else ()), *page.footnotes])
-    blocks.append(
-        [f"! {note}" + (" (see report.notes[i].traceback)" if note.traceback else "") for note in page.notes]
-    )
+    blocks.append([f"! {note}" + (" (see report.notes[i].traceback)" if note.traceback else "") for note in page.notes])
     for view in page.views:
         if view.is_open:
             content = (view.as_text or view.content)()

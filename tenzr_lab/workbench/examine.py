@@ -123,19 +123,13 @@ def _obstacle(record: Record, program: Program, executable: Executable, options:
     if program.effects and options.time is not True:
         names = ", ".join(sorted(program.effects))
         return Note("effect", None, f"running it again would repeat {names}, {skipped}; --time allows that")
-    dropped = sum(
-        value.nbytes for value, data in zip(program.outputs, record.outputs, strict=False) if data is None
-    )
+    dropped = sum(value.nbytes for value, data in zip(program.outputs, record.outputs, strict=False) if data is None)
     if dropped > _MAX_DROPPED_BYTES:
-        message = (
-            f"results that were shown and dropped come to {units.size(dropped)}, over the limit of 256 MB"
-        )
+        message = f"results that were shown and dropped come to {units.size(dropped)}, over the limit of 256 MB"
         return Note("limit", None, f"{message}, {skipped}; name the results that matter with --only")
     needed = executable.compiled.costs.working_memory or 0
     if executable.compiled.device.endswith("cpu") and needed > _physical_memory() / 2:
-        return Note(
-            "limit", None, f"it needs {units.size(needed)}, over half of this machine's memory, {skipped}"
-        )
+        return Note("limit", None, f"it needs {units.size(needed)}, over half of this machine's memory, {skipped}")
     return None
 
 

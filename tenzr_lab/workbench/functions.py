@@ -81,9 +81,7 @@ def explore(
     static = tracing.static_positions(static_argnums, len(args))
     # Private copies of the containers, with JAX arrays in them: eager NumPy would compute something else.
     with settings.backstage():
-        args = tuple(
-            arg if index in static else jax.tree.map(_on_device, arg) for index, arg in enumerate(args)
-        )
+        args = tuple(arg if index in static else jax.tree.map(_on_device, arg) for index, arg in enumerate(args))
         kwargs = jax.tree.map(_on_device, dict(kwargs or {}))
     rerun = CallRerun(fn, args, kwargs, force=chosen.time is True)
     traced = tracing.trace(fn, args, kwargs, static_argnums, mute=True)
@@ -91,9 +89,7 @@ def explore(
     steps = [Step(jaxprs.without_donation(op.call), op.inputs, op.outputs) for op in program.ops]
     record = Record(
         program,
-        gaps=[Gap("effect", None, "debug prints and callbacks are left out of the program")]
-        if traced.muted
-        else [],
+        gaps=[Gap("effect", None, "debug prints and callbacks are left out of the program")] if traced.muted else [],
         inputs=traced.inputs,
         replay=Replay(dict(zip(program.inputs, traced.inputs, strict=True)), steps, program.results),
         acted=traced.acts or bool(program.effects),
@@ -104,9 +100,7 @@ def explore(
             record = _with_eager_results(record, rerun)
     name = tracing.function_name(fn)
     code = getattr(inspect.unwrap(fn), "__code__", None)
-    return examine(
-        record, Subject(name, tracing.origin(fn), code.co_filename if code else "", rerun), chosen, notes
-    )
+    return examine(record, Subject(name, tracing.origin(fn), code.co_filename if code else "", rerun), chosen, notes)
 
 
 def _on_device(leaf: Any) -> Any:

@@ -30,7 +30,7 @@ class Options:
     compiler: str = "xla"
 
 
-def parse(given: Mapping[str, Any], known: Iterable[str], defaults: Options = Options()) -> Options:  # noqa: B008
+def parse(given: Mapping[str, Any], known: Iterable[str], defaults: Options = Options()) -> Options:
     """Check options that are spelled as keywords. One that is None takes its default.
 
     Raises:

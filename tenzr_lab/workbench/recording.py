@@ -65,9 +65,7 @@ class Run:
         record = Record(None)
         try:
             with attempt("building the program", self._notes):
-                record = outputs.finish(
-                    self._recorder, self._text, self._variables(), self._options.only, value
-                )
+                record = outputs.finish(self._recorder, self._text, self._variables(), self._options.only, value)
             subject = Subject(_title(self._text), digest(self._text.strip()), self._file, self._rerun)
             return examine(record, subject, self._options, self._notes)
         finally:
@@ -97,9 +95,7 @@ class record:
     def __init__(self, **options: Any) -> None:
         self._options = option_rules.parse(options, option_rules.CELL_OPTIONS)
         if self._options.time:
-            raise ValueError(
-                "a block cannot run again, so time=True cannot work; use tz.explore or %%tenzr --time"
-            )
+            raise ValueError("a block cannot run again, so time=True cannot work; use tz.explore or %%tenzr --time")
         self._active: tuple[Run, contextlib.AbstractContextManager[None]] | None = None
         self.report: Report | None = None
 

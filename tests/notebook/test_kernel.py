@@ -1,0 +1,62 @@
+import pytest
+
+from tests.support.jupyter import Kernel
+
+CELL = "%%tenzr --budget 100ms\ny = jnp.tanh(x) * 2"
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    kernel.check("%load_ext tenzr_lab\nimport jax, jax.extend, jax.numpy as jnp, tenzr_lab as tz")
+    kernel.check("top_level = jax.extend.core.find_top_trace(())")
+    yield kernel
+    kernel.close()
+
+
+def test_miss_hit_miss_with_no_dot_on_the_path(kernel):
+    kernel.check("import shutil\nassert not shutil.which('dot')\ntz.get_cache().clear()\nx = jnp.ones(4)")
+    (first,), (second,) = kernel.check(CELL), kernel.check(CELL)
+    kernel.check("x = jnp.ones(9)")
+    (third,) = kernel.check(CELL)
+    assert first.data["text/plain"].startswith("tenzr · MISS  first seen")
+    assert second.data["text/plain"].startswith("tenzr · HIT")
+    assert third.data["text/plain"].startswith("tenzr · MISS  x: f32[4] → f32[9]")
+    assert "\nx: f32[4] " in third.data["text/plain"]
+    assert "data:image/svg+xml;base64," in third.data["text/html"]
+
+
+def test_the_usual_output_comes_first_and_once(kernel):
+    kernel.check("import matplotlib.pyplot as plt\nx = jnp.ones(4)")
+    outputs = kernel.check("%%tenzr --time --budget 300ms\nprint('hi')\nplt.figure()\nplt.plot(x * 2)\nx.sum()")
+    assert [output.output_type for output in outputs] == ["stream", "execute_result", "display_data", "display_data"]
+    assert "image/png" in outputs[2].data
+    assert outputs[3].data["text/plain"].startswith("tenzr")
+
+
+def test_an_error_fails_the_cell_with_only_the_users_frames(kernel):
+    reply, (error,) = kernel.run("%%tenzr\ny = jnp.ones(2)\n1 / 0")
+    assert (reply["status"], error.ename) == ("error", "ZeroDivisionError")
+    assert "tenzr" not in "".join(error.traceback)
+
+
+def test_top_level_await(kernel):
+    outputs = kernel.check("%%tenzr --no-time\nimport asyncio\nawait asyncio.sleep(0.01)\ny = jnp.ones(3) + 1")
+    assert "agrees with eager" in outputs[-1].data["text/plain"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%tenzr --max-ops 10000000\nx = x + 1\nprint('now', flush=True)\nwhile True:\n    jax.grad(jnp.sin)(1.0)",
+        "%%tenzr --budget 10min\nx = x + 1\nprint('now', flush=True)",
+        "%%tenzr --budget 10min\nx = x + 1\ny = x\nfor i in range(600):\n    y = jnp.sort(y)\nprint('now', flush=True)",
+    ],
+    ids=["recording", "timing", "compiling"],
+)
+def test_ctrl_c_leaves_the_kernel_clean(kernel, cell):
+    kernel.check("x = jnp.zeros(4)")
+    reply, _ = kernel.run(cell, interrupt_on="now")
+    assert reply["ename"] == "KeyboardInterrupt"
+    kernel.check("assert jax.extend.core.find_top_trace(()) is top_level and x[0] == 1 and 'print' not in globals()")
+    assert "agrees with eager" in kernel.check(CELL)[0].data["text/plain"]

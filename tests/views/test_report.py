@@ -1,0 +1,131 @@
+import base64
+import html.parser
+import re
+import sys
+import xml.etree.ElementTree as ET
+
+import graphviz
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tenzr_lab as tz
+from tenzr_lab import units
+from tenzr_lab.views import layout
+
+HOSTILE = '<script>alert("x")</script>&amp;\\N\\"{a|b}'
+
+
+class Parsed(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def all(self, wanted):
+        return [attributes for tag, attributes in self.tags if tag == wanted]
+
+    def picture(self):
+        return base64.b64decode(self.all("img")[0]["src"].partition(",")[2]).decode()
+
+
+def labels(svg):
+    return [element.text for element in ET.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
+
+
+def test_text_and_html_say_the_same(nb):
+    report = nb.tenzr("y = jnp.tanh(x) * 2", "--budget 100ms")
+    text, page = str(report), Parsed(report.to_html())
+    assert re.match(r"tenzr · MISS  first seen · compiled in .+ · 0 hits, 1 miss · .+, jax " + jax.__version__, text)
+    assert re.search(r"2 ops → 1 kernel · memory traffic .+ → 32 B .* agrees with eager", text)
+    assert text.endswith("▸ Program   ▸ Graph   ▸ StableHLO   ▸ Optimised HLO   ▸ Cache")
+    assert set(text.split()) - set(page.text.split()) <= {"▸", "·"}
+    assert report.stablehlo.strip().splitlines()[2] in page.text
+    assert {"x", "tanh", "y"} <= set(labels(page.picture()))
+    assert not page.all("script")
+    assert len(report.to_html().encode()) < 150_000
+
+
+def test_show_opens_views(nb):
+    report = nb.tenzr("y = x + 1", "--no-time --show hlo,program")
+    assert [d["class"] for d in Parsed(report.to_html()).all("details") if "open" in d] == [
+        "tz-view-program",
+        "tz-view-hlo",
+    ]
+    assert "add(x, 1.0)" in str(report)
+    assert "ENTRY" in str(report)
+    assert "stablehlo.add" not in str(report)
+
+
+@pytest.mark.parametrize("cell", ["y = lax.fori_loop(0, 9, lambda i, c: c * c, x)", "y = jnp.linalg.inv(jnp.diag(x))"])
+def test_traffic_that_xla_cannot_count_is_unknown(nb, cell):
+    assert "memory traffic unknown" in str(nb.tenzr(cell))
+
+
+def test_the_users_text_stays_text():
+    data = {HOSTILE[:20]: jnp.ones(2), HOSTILE[20:]: jnp.ones(2)}
+    report = tz.explore(lambda d: sum(d.values()), data, name=HOSTILE, budget=0.02)
+    page = Parsed(report.to_html())
+    assert not page.all("script")
+    assert HOSTILE in page.text.replace("…", HOSTILE[39:])
+    assert {f"d[{key!r}]" for key in data} <= set(labels(page.picture()))
+
+
+def test_a_large_report_is_bounded_and_says_what_it_left_out(nb):
+    report = nb.tenzr("y = x\nfor i in range(700):\n    y = jax.lax.stop_gradient(y) + x")
+    page = report.to_html()
+    assert len(page) < 1_000_000
+    assert "print(report.program) shows all" in page
+    assert "report.graph() draws all" in page
+
+
+@pytest.mark.parametrize(("stage", "shown"), [("program", "scan(0.0, ·)"), ("stablehlo", "while"), ("hlo", "while")])
+def test_graphs_display_without_a_system_dot(nb, monkeypatch, stage, shown):
+    graph = nb.tenzr("y, z = lax.scan(lambda c, v: (c + v, c), 0.0, jnp.tile(x, 9))").graph(stage)
+    monkeypatch.setenv("PATH", "")
+    assert isinstance(graph, graphviz.Digraph)
+    drawn = set(labels(graph._repr_mimebundle_()["image/svg+xml"]))
+    assert {"x", "y", "z"} <= drawn
+    assert shown in drawn or (stage == "hlo" and "call" in drawn)
+
+
+def test_a_graph_that_is_not_there(nb):
+    with pytest.raises(ValueError, match="did you mean stablehlo"):
+        nb.tenzr("y = x + 1").graph("stablhlo")
+    with pytest.raises(tz.InvalidProgramError):
+        nb.tenzr("y = 1").graph()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for dot is a shell script")
+def test_the_systems_dot_comes_first_and_may_fail_or_hang(tmp_path, monkeypatch):
+    dot = tmp_path / "dot"
+    dot.touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    dot.write_text("#!/bin/sh\necho '<svg>system</svg>'")
+    assert layout.svg("digraph {first}").strip() == "<svg>system</svg>"
+    dot.write_text("#!/bin/sh\nexit 1")
+    assert labels(layout.svg("digraph {second}")) == ["second"]
+    dot.write_text("#!/bin/sh\nexec /bin/sleep 60")
+    with pytest.raises(tz.LimitError):
+        layout.svg("digraph {third}", timeout=0.2)
+
+
+def test_save_writes_a_whole_document(nb, tmp_path):
+    nb.tenzr("y = x + 1").save(tmp_path / "report.html")
+    page = Parsed((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert {"charset": "utf-8"} in page.all("meta")
+    assert "1 op → 1 kernel" in page.text
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(9.24e-5, "92 µs"), (9.97e-4, "1.0 ms"), (1.44e-4, "140 µs"), (1234.0, "1,200 s"), (float("nan"), "?")],
+)
+def test_durations(value, text):
+    assert units.seconds(value) == text
