@@ -1,6 +1,6 @@
 """A tensor-compiler workbench for JAX notebooks. Start with `%load_ext tenzr_lab`, or `import tenzr_lab as tz`."""
 
-from typing import Any as _Any
+import typing as _typing
 
 from tenzr_lab.cache.cache import Cache, get_cache
 from tenzr_lab.compilers.executable import Executable
@@ -18,12 +18,17 @@ from tenzr_lab.errors import (
 )
 from tenzr_lab.program.program import Program
 from tenzr_lab.workbench.functions import compile, explore, trace
+from tenzr_lab.workbench.jit import jit
 from tenzr_lab.workbench.recording import record
 from tenzr_lab.workbench.report import Report, last
+
+if _typing.TYPE_CHECKING:
+    from tenzr_lab.notebook.inspector import CacheInspector
 
 __version__ = "0.1.0"
 __all__ = [
     "Cache",
+    "CacheInspector",
     "CompileError",
     "Executable",
     "ExecuteError",
@@ -40,20 +45,30 @@ __all__ = [
     "compile",
     "explore",
     "get_cache",
+    "jit",
     "last",
     "record",
     "trace",
 ]
 
 
-def load_ipython_extension(shell: _Any) -> None:
+def __getattr__(name: str) -> _typing.Any:
+    # ipywidgets is slow to import, and nothing else here needs it or IPython.
+    if name == "CacheInspector":
+        from tenzr_lab.notebook.inspector import CacheInspector
+
+        return CacheInspector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
     """Called by `%load_ext tenzr_lab`."""
     from tenzr_lab.notebook import magics
 
     magics.load(shell)
 
 
-def unload_ipython_extension(shell: _Any) -> None:
+def unload_ipython_extension(shell: _typing.Any) -> None:
     """Called by `%unload_ext tenzr_lab`."""
     from tenzr_lab.notebook import magics
 

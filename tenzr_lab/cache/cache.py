@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import heapq
 import operator
+import os
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenzr_lab.cache.disk import Disk
 from tenzr_lab.cache.ledger import Domain, Event, Ledger, Lookup
 from tenzr_lab.cache.store import Entry, Stats, Store
 from tenzr_lab.compilers.executable import Executable
@@ -17,24 +21,38 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BY_KEY = Lookup(True, "program", "asked for by its key")
-_ENTRY_COLUMNS = "key name domain signature compiler hits compile_s bytes last_used pinned reason"
+_ENTRY_COLUMNS = "key name domain signature compiler hits compile_s bytes last_used pinned reason disk"
 
 
 class Cache:
     """Executables by key, least recently used out first. Safe to share between threads.
 
     Whole programs live in the `jit` domain. Single ops, compiled for `--eager`, live in the `eager` domain,
-    which has its own capacity and counters. `max_bytes` bounds each domain.
+    which has its own capacity and counters. `max_bytes` bounds each domain, and the folder. With `directory`, or
+    else `TENZR_CACHE_DIR`, executables are also kept on disk for other processes.
     """
 
-    def __init__(self, capacity: int = 256, max_bytes: int = 2**30, *, eager_capacity: int = 1024) -> None:
+    def __init__(
+        self,
+        capacity: int = 256,
+        max_bytes: int = 2**30,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        eager_capacity: int = 1024,
+    ) -> None:
         max_bytes = _at_least_one("max_bytes", max_bytes)
         self._ledger = Ledger(
             {
                 "jit": Store(_at_least_one("capacity", capacity), max_bytes),
                 "eager": Store(_at_least_one("eager_capacity", eager_capacity), max_bytes),
-            }
+            },
+            Disk(directory or None),
         )
+
+    @property
+    def directory(self) -> Path | None:
+        """The folder of the disk level, or None if that is off."""
+        return self._ledger.disk.directory
 
     @property
     def capacity(self) -> int:
@@ -86,7 +104,9 @@ class Cache:
             given = f"{type(key).__name__} and {type(executable).__name__}"
             raise TypeError(f"put takes a str and an Executable, got {given}")
         with self._ledger.lock:
-            self._ledger.add("jit", Entry(key, executable, "put", "added with put()"))
+            self._ledger.add(
+                "jit", Entry(key, executable, "put", "added with put()", on_disk="memory only: it was put")
+            )
 
     def evict(self, key: str) -> bool:
         """Remove an entry from memory, even a pinned one. Returns whether there was one."""
@@ -110,10 +130,13 @@ class Cache:
             entry.pinned = bool(pinned)
             self._resize(domain)
 
-    def clear(self) -> None:
-        """Forget every entry, counter, event and timing table in memory."""
+    def clear(self, *, disk: bool = False) -> None:
+        """Forget every entry, counter, event and timing table in memory. With `disk`, remove the files too."""
         with self._ledger.lock:
             self._ledger.clear()
+        if disk:
+            self._ledger.disk.clear()
+            self._ledger.disk.warn()
 
     def stats(self, domain: Domain = "jit") -> Stats:
         """The counters of one domain, `"jit"` or `"eager"`."""
@@ -129,7 +152,7 @@ class Cache:
         return pd.DataFrame(entry_rows(self), columns=_ENTRY_COLUMNS.split())
 
     def events(self) -> pd.DataFrame:
-        """The latest 1,000 hits, misses and evictions, oldest first."""
+        """The latest 1,000 hits, misses and evictions of each domain, oldest first."""
         import pandas as pd
 
         return pd.DataFrame(event_rows(self), columns=[field.name for field in dataclasses.fields(Event)])
@@ -180,13 +203,15 @@ def _row(domain: Domain, entry: Entry) -> dict[str, Any]:
         "last_used": datetime.datetime.fromtimestamp(entry.last_used),
         "pinned": entry.pinned,
         "reason": entry.reason,
+        "disk": entry.on_disk,
     }
 
 
 def event_rows(cache: Cache) -> list[dict[str, Any]]:
     ledger = ledger_of(cache)
     with ledger.lock:
-        return [{**vars(event), "time": datetime.datetime.fromtimestamp(event.time)} for event in ledger.events]
+        events = heapq.merge(*ledger.events.values(), key=operator.attrgetter("time"))
+        return [{**vars(event), "time": datetime.datetime.fromtimestamp(event.time)} for event in events]
 
 
 def _at_least_one(name: str, value: Any) -> int:

@@ -1,13 +1,15 @@
 """The cache's shared state, and the only changes that can be made to it."""
 
+import contextlib
 import dataclasses
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from tenzr_lab.cache.disk import Disk
 from tenzr_lab.cache.store import Entry, Store
 
 Domain = Literal["jit", "eager"]
@@ -37,13 +39,30 @@ class Event:
     """Hits in a row on one entry share an event, so that a loop does not push out the history."""
 
 
-class Ledger:
-    """Hold `lock` to call any method. It is never held while lowering, compiling or reading the disk."""
+class _Counting(threading.local):
+    is_on = True
 
-    def __init__(self, stores: dict[Domain, Store]) -> None:
+
+_counting = _Counting()
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Leave this thread's hits out of the counters: a run made for timing is not the user's lookup."""
+    was_on, _counting.is_on = _counting.is_on, False
+    try:
+        yield
+    finally:
+        _counting.is_on = was_on
+
+
+class Ledger:
+    """Hold `lock` to call any method. It is never held while lowering, compiling or using the disk."""
+
+    def __init__(self, stores: dict[Domain, Store], disk: Disk) -> None:
         self.lock = threading.RLock()
-        self.stores = stores
-        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.stores, self.disk = stores, disk
+        self.events: dict[Domain, deque[Event]] = {domain: deque(maxlen=MAX_EVENTS) for domain in stores}
         self.in_flight: dict[str, Future[Any]] = {}
         self.listeners: tuple[Callable[[], None], ...] = ()
         """Called with the lock held after each change, so each may only take note that there was one."""
@@ -57,20 +76,22 @@ class Ledger:
         return None
 
     def hit(self, domain: Domain, entry: Entry, name: str, lookup: Lookup, saved: float) -> None:
-        store = self.stores[domain]
+        if not _counting.is_on:
+            return
+        store, events = self.stores[domain], self.events[domain]
         store.use(entry)
         store.saved_seconds += saved
-        last = self.events[-1] if self.events else None
+        last = events[-1] if events else None
         if last is not None and last.key == entry.key and last.level == lookup.level and last.name == name:
             last.count += 1
             last.time = entry.last_used
         else:
-            self.events.append(Event(entry.last_used, domain, "hit", lookup.level, name, entry.key, lookup.reason))
+            events.append(Event(entry.last_used, domain, "hit", lookup.level, name, entry.key, lookup.reason))
         self.changed()
 
     def miss(self, domain: Domain, key: str, name: str, reason: str) -> None:
         self.stores[domain].misses += 1
-        self.events.append(Event(time.time(), domain, "miss", None, name, key, reason))
+        self.events[domain].append(Event(time.time(), domain, "miss", None, name, key, reason))
         self.changed()
 
     def add(self, domain: Domain, entry: Entry) -> None:
@@ -78,12 +99,13 @@ class Ledger:
 
     def evicted(self, domain: Domain, entries: Iterable[tuple[Entry, str]]) -> None:
         for entry, cause in entries:
-            self.events.append(Event(time.time(), domain, "evict", None, entry.name, entry.key, cause))
+            self.events[domain].append(Event(time.time(), domain, "evict", None, entry.name, entry.key, cause))
         self.changed()
 
     def clear(self) -> None:
-        self.stores = {domain: Store(store.capacity, store.max_bytes) for domain, store in self.stores.items()}
-        self.events.clear()
+        self.stores = {domain: store.emptied() for domain, store in self.stores.items()}
+        for events in self.events.values():
+            events.clear()
         self.history.clear()
         self.changed()
 

@@ -1,4 +1,4 @@
-"""From a program to its executable: by the program's key, then by its StableHLO's, and else by compiling."""
+"""From a program to its executable: by its key in memory, on disk, by its StableHLO's key, or by compiling."""
 
 import dataclasses
 import functools
@@ -6,10 +6,10 @@ import threading
 import time
 from concurrent.futures import Future, wait
 
-from tenzr_lab.cache import reasons
+from tenzr_lab.cache import disk, reasons
 from tenzr_lab.cache.cache import Cache, ledger_of
 from tenzr_lab.cache.ledger import Domain, Ledger, Lookup
-from tenzr_lab.cache.outline import Outline, outline
+from tenzr_lab.cache.outline import outline
 from tenzr_lab.cache.store import Entry
 from tenzr_lab.compat import pjrt, settings
 from tenzr_lab.compat.describe import describe
@@ -18,8 +18,9 @@ from tenzr_lab.compilers.protocol import Compiler, Options
 from tenzr_lab.program.key import digest
 from tenzr_lab.program.program import Program, lower
 
-SAME_PROGRAM = Lookup(True, "program", "the same program was compiled before")
+_SAME_PROGRAM = Lookup(True, "program", "the same program was compiled before")
 _SAME_MODULE = Lookup(True, "stablehlo", "another program lowers to the same StableHLO")
+_FROM_DISK = Lookup(True, "disk", "loaded from disk")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +49,23 @@ class Request:
 
 def look_up(cache: Cache, request: Request) -> tuple[Executable, Lookup]:
     """The executable for a request, with the program's own names on it, and how it was found."""
+    entry, lookup = find_or_compile(cache, request)
+    executable, program = entry.executable, request.program
+    old, new = (*executable.inputs, *executable.outputs), (*program.inputs, *program.outputs)
+    if any(a.name != b.name for a, b in zip(old, new, strict=True)):
+        executable = dataclasses.replace(executable, inputs=program.inputs, outputs=program.outputs)
+    return executable, lookup
+
+
+def find_or_compile(cache: Cache, request: Request) -> tuple[Entry, Lookup]:
+    """One lookup. Threads that miss on one key share one compile, and no other lookup waits for it."""
     ledger, key = ledger_of(cache), request.key
     with ledger.lock:
         entry = ledger.stores[request.domain].find(key)
+        # `put` takes any key, and an executable under another's key must not be a hit.
         if entry is not None and (entry.executable.key == key or key in entry.aliases):
-            ledger.hit(request.domain, entry, request.name, SAME_PROGRAM, entry.executable.compile_seconds)
-            return _renamed(entry.executable, request.program), SAME_PROGRAM
+            ledger.hit(request.domain, entry, request.name, _SAME_PROGRAM, entry.executable.compile_seconds)
+            return entry, _SAME_PROGRAM
         job = ledger.in_flight.get(key)
         is_first = job is None
         if job is None:
@@ -66,17 +78,18 @@ def look_up(cache: Cache, request: Request) -> tuple[Executable, Lookup]:
         pass
     entry, lookup = job.result()
     if not is_first:
-        lookup = SAME_PROGRAM
+        lookup = _SAME_PROGRAM
         with ledger.lock:
-            ledger.hit(request.domain, entry, request.name, lookup, saved=0.0)
-    return _renamed(entry.executable, request.program), lookup
+            ledger.hit(request.domain, entry, request.name, lookup, 0.0)
+    ledger.disk.warn()
+    return entry, lookup
 
 
 def _work(ledger: Ledger, request: Request, job: Future[tuple[Entry, Lookup]]) -> None:
     try:
         try:
             with settings.backstage(), settings.applied(request.program.settings):
-                result = _produce(ledger, request)
+                result = _from_disk(ledger, request) or _from_stablehlo(ledger, request)
         finally:
             with ledger.lock:
                 ledger.in_flight.pop(request.key, None)
@@ -86,37 +99,47 @@ def _work(ledger: Ledger, request: Request, job: Future[tuple[Entry, Lookup]]) -
         job.set_result(result)
 
 
-def _produce(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
-    program, domain = request.program, request.domain
+def _from_disk(ledger: Ledger, request: Request) -> tuple[Entry, Lookup] | None:
     start = time.perf_counter()
-    module = lower(program)
+    if (stored := ledger.disk.load(request.key, request.program, request.compiler)) is None:
+        return None
+    saved = max(0.0, stored.compile_seconds - (time.perf_counter() - start))
+    entry = _entry(request, stored, _FROM_DISK.reason, disk.STORED)
+    with ledger.lock:
+        ledger.hit(request.domain, entry, request.name, _FROM_DISK, saved)
+        ledger.add(request.domain, entry)
+    return entry, _FROM_DISK
+
+
+def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
+    domain, start = request.domain, time.perf_counter()
+    module = lower(request.program)
     lowering_seconds = time.perf_counter() - start
     text = module.as_text()
     module_key = _module_key(request, pjrt.module_identity(module, text))
     with ledger.lock:
         store = ledger.stores[domain]
-        if module_key is not None and (entry := store.find(module_key)) is not None:
-            store.alias(entry, request.key)
-            saved = max(0.0, entry.executable.compile_seconds - lowering_seconds)
-            ledger.hit(domain, entry, request.name, _SAME_MODULE, saved)
-            return entry, _SAME_MODULE
+        twin = None if module_key is None else store.find(module_key)
+        if twin is not None:
+            store.alias(twin, request.key)
+            saved = max(0.0, twin.executable.compile_seconds - lowering_seconds)
+            ledger.hit(domain, twin, request.name, _SAME_MODULE, saved)
         eviction, earlier = store.eviction_cause(request.key, module_key), store.outlines()
+    if twin is not None:
+        ledger.disk.copy(twin.key, request.key, store.max_bytes)
+        return twin, _SAME_MODULE
 
     compiled = request.compiler.compile(module, request.options)
-    seconds = lowering_seconds + compiled.seconds
-    calling = settings.when_calling(program.settings)
-    executable = Executable(
-        request.key, request.compiler.name, program.inputs, program.outputs, text, seconds, compiled, calling
-    )
-    shape: Outline = outline(program, request.origin, request.compiling)
-    reason = reasons.explain(shape, earlier) if eviction is None else f"evicted earlier: {eviction}"
-    entry = Entry(request.key, executable, request.name, reason, program, shape, [module_key] if module_key else [])
+    stored = disk.Stored(compiled, text, lowering_seconds + compiled.seconds, module_key)
+    entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes))
+    assert entry.outline is not None
+    entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
     with ledger.lock:
         ledger.stores[domain].compiles += 1
-        ledger.stores[domain].compile_seconds += seconds
-        ledger.miss(domain, request.key, request.name, reason)
+        ledger.stores[domain].compile_seconds += stored.compile_seconds
+        ledger.miss(domain, request.key, request.name, entry.reason)
         ledger.add(domain, entry)
-    return entry, Lookup(False, None, reason)
+    return entry, Lookup(False, None, entry.reason)
 
 
 def _module_key(request: Request, identity: list[str] | None) -> str | None:
@@ -126,8 +149,18 @@ def _module_key(request: Request, identity: list[str] | None) -> str | None:
     return digest("stablehlo", request.domain, describe(request.compiling), describe(late), *identity)
 
 
-def _renamed(executable: Executable, program: Program) -> Executable:
-    old, new = (*executable.inputs, *executable.outputs), (*program.inputs, *program.outputs)
-    if all(a.name == b.name for a, b in zip(old, new, strict=True)):
-        return executable
-    return dataclasses.replace(executable, inputs=program.inputs, outputs=program.outputs)
+def _entry(request: Request, stored: disk.Stored, reason: str, on_disk: str) -> Entry:
+    program = request.program
+    executable = Executable(
+        key=request.key,
+        compiler=request.compiler.name,
+        inputs=program.inputs,
+        outputs=program.outputs,
+        stablehlo=stored.stablehlo,
+        compile_seconds=stored.compile_seconds,
+        compiled=stored.compiled,
+        settings=settings.when_calling(program.settings),
+    )
+    aliases = [] if stored.module_key is None else [stored.module_key]
+    shape = outline(program, request.origin, request.compiling)
+    return Entry(request.key, executable, request.name, reason, program, shape, aliases, on_disk)

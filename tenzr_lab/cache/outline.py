@@ -57,9 +57,15 @@ class Outline:
 def outline(program: Program, origin: str, compiling: Mapping[str, Any]) -> Outline:
     """`compiling` holds whatever the key covers besides the program."""
     ops = [*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops)]
+    convention = program.convention
+    asked = {
+        "donated inputs": list(convention.donated),
+        "in_shardings": convention.in_formats,
+        "out_shardings": convention.out_formats,
+    }
     return Outline(
         origin,
-        {name: _fact(value) for name, value in (*program.settings, *compiling.items())},
+        {name: _fact(value) for name, value in (*program.settings, *compiling.items(), *asked.items())},
         tuple(map(_input, program.inputs)),
         tuple(map(_op, ops)),
         tuple(value.name for value in program.outputs),

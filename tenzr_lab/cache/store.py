@@ -5,7 +5,9 @@ Nothing here locks; `Cache` does.
 
 import dataclasses
 import time
+import weakref
 from collections import OrderedDict, deque
+from typing import Protocol
 
 from tenzr_lab.cache.outline import Outline
 from tenzr_lab.compilers.executable import Executable
@@ -30,6 +32,13 @@ class Stats:
     saved_seconds: float
 
 
+class Holder(Protocol):
+    """Something that keeps a private reference to an entry's executable."""
+
+    def forget(self) -> None:
+        """The entry has left the cache."""
+
+
 @dataclasses.dataclass(eq=False)
 class Entry:
     key: str
@@ -40,9 +49,12 @@ class Entry:
     outline: Outline | None = None
     aliases: list[str] = dataclasses.field(default_factory=list)
     """Its StableHLO's key, then the keys of other programs that lower to the same."""
+    on_disk: str = "off"
     hits: int = 0
     pinned: bool = False
     last_used: float = dataclasses.field(default_factory=time.time)
+    is_present: bool = False
+    holders: weakref.WeakSet[Holder] = dataclasses.field(default_factory=weakref.WeakSet)
 
     @property
     def nbytes(self) -> int:
@@ -71,7 +83,7 @@ class Store:
         self.hits += 1
         entry.hits += 1
         entry.last_used = time.time()
-        if self.entries.get(entry.key) is entry:
+        if entry.is_present:
             self.entries.move_to_end(entry.key)
 
     def add(self, entry: Entry) -> list[tuple[Entry, str]]:
@@ -79,7 +91,7 @@ class Store:
         if (old := self.entries.get(entry.key)) is not None:
             entry.pinned = old.pinned
             self._drop(old)
-        self.entries[entry.key] = entry
+        self.entries[entry.key], entry.is_present = entry, True
         self.bytes += entry.nbytes
         self._aliases.update(dict.fromkeys(entry.aliases, entry))
         if entry.nbytes > self.max_bytes and not entry.pinned:
@@ -116,8 +128,17 @@ class Store:
             self._past.append(entry.outline)
         return entry, cause
 
+    def emptied(self) -> "Store":
+        """Drop every entry, and return a new store with the same bounds."""
+        for entry in list(self.entries.values()):
+            self._drop(entry)
+        return Store(self.capacity, self.max_bytes)
+
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.key]
+        entry.is_present = False
+        for holder in list(entry.holders):
+            holder.forget()
         self.bytes -= entry.nbytes
         for key in entry.aliases:
             if self._aliases.get(key) is entry:

@@ -90,8 +90,8 @@ class Liveness:
         result = self._alive.pop(identity, None)
         # The collector runs at arbitrary moments, so the stack says nothing about whose garbage this is.
         if result is not None and not result.consumed and not self._is_collecting:
-            frame = sys._getframe(1)
-            result.shown |= not (_never_returned(result, frame) or _dropped_by_library(frame))
+            frame = sys._getframe(1).f_back
+            result.shown |= frame is None or not (_never_returned(result, frame) or _dropped_by_library(frame))
 
 
 def _never_returned(result: Result, frame: FrameType) -> bool:

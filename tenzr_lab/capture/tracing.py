@@ -2,16 +2,17 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from tenzr_lab.compat import arrays, jaxprs, settings
+from tenzr_lab.compat import arrays, dispatch, jaxprs, settings
 from tenzr_lab.errors import InvalidProgramError, NonStaticShapeError
 from tenzr_lab.program.builder import body_of
 from tenzr_lab.program.ir import Value
-from tenzr_lab.program.program import Program, assemble
+from tenzr_lab.program.program import Convention, Program, assemble
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,23 @@ def program_of(jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Seque
     body = body_of(jaxprs.freeze(jaxprs.lowered_form(jaxpr), mute=mute))
     public = {old: Value(new.name, old.aval, new.placement) for old, new in zip(body.inputs, inputs, strict=True)}
     return assemble(public, body.ops, list(zip(output_names, body.results, strict=True)), settings.current())
+
+
+def program_of_invocation(invocation: dispatch.Invocation) -> tuple[Program, list[bool]]:
+    """The program of a call to a jitted function, and which arguments it takes: as in `jax.jit`, those it uses."""
+    params, jaxpr = invocation.call.params, invocation.jaxpr
+    described = zip(invocation.names, jaxpr.in_avals, invocation.arguments, strict=True)
+    inputs = [Value(name or f"arg{i}", aval, arrays.placement(data)) for i, (name, aval, data) in enumerate(described)]
+    paths = jax.tree.leaves_with_path(invocation.out_tree.unflatten([0] * len(jaxpr.out_avals)))
+    whole = program_of(jaxpr, inputs, ["result" + jax.tree_util.keystr(path) for path, _ in paths], mute=False)
+    used = {*whole.results, *(atom for op in whole.ops for atom in op.inputs)}
+    kept = [params["keep_unused"] or value in used for value in whole.inputs]
+    formats = [tuple(itertools.compress(invocation.formats("in"), kept)), tuple(invocation.formats("out"))]
+    convention = Convention(
+        tuple(index for index, donated in enumerate(itertools.compress(params["donated_invars"], kept)) if donated),
+        *(side if any(item is not None for item in side) else () for side in formats),
+    )
+    return dataclasses.replace(whole, inputs=tuple(itertools.compress(whole.inputs, kept)), convention=convention), kept
 
 
 def _is_data(value: Any) -> bool:

@@ -97,8 +97,8 @@ def describe(value: Any, of_jaxpr: Callable[[jaxprs.Jaxpr], str] | None = None) 
         return f"type({value.__name__})"
     if kind is types.MethodType:
         return f"method({_identity(value.__self__)},{_identity(value.__func__)})"
-    if isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
-        return f"numpy.{value.__name__}"
+    if isinstance(value, np.ufunc) and any(value is function for function in vars(np).values()):
+        return repr(value)
     return _identity(value) if callable(value) else _unique()
 
 
@@ -119,6 +119,8 @@ def _parts_of_jax_object(value: Any) -> Any | None:
         return () if value.empty else (value.abstract_mesh, tuple(value.devices.flat))
     if kind is NamedSharding:
         return value.mesh, value.spec, value.memory_kind, value._logical_device_ids
+    if kind is layout.Format:
+        return value.layout, value.sharding
     if kind is SingleDeviceSharding:
         return tuple(value.device_set), value.memory_kind
     if isinstance(value, Sharding):
@@ -144,6 +146,11 @@ def _is_jax_type(kind: type) -> bool:
 @functools.lru_cache(maxsize=4096)
 def describe_type(aval: Any) -> str:
     return describe(aval)
+
+
+@functools.lru_cache(maxsize=64)
+def describe_settings(settings: tuple[tuple[str, Any], ...]) -> str:
+    return hashlib.sha256(describe(settings).encode()).hexdigest()[:32]
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import config, core, pjit
+from jax._src import config, core, dtypes, pjit
 from jax._src.array import ArrayImpl
 from jax._src.random import prng
 
+from tenzr_lab.compat.dispatch import checks_nans
 from tenzr_lab.compat.jaxprs import Call, current_context
 
 
@@ -52,7 +53,7 @@ class _Recorder(core.Trace):
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /) -> Any:
         with core.eval_context():
-            if primitive is pjit.jit_p and _checks_nans():
+            if primitive is pjit.jit_p and checks_nans() and not config.debug_key_reuse.value:
                 # As in a plain call, the error must reach the frame that can run the Python function again.
                 results = pjit._pjit_call_impl_python(*args, **params)[0]
             else:
@@ -83,10 +84,6 @@ class _Recorder(core.Trace):
 
     def cur_qdd(self, value: Any) -> Any:
         return core.eval_trace.cur_qdd(value)
-
-
-def _checks_nans() -> bool:
-    return (config.debug_nans.value or config.debug_infs.value) and not config.debug_key_reuse.value
 
 
 class _Thread(threading.local):
@@ -124,6 +121,15 @@ def observing(observer: Observer) -> Iterator[None]:
         core.trace_ctx.set_axis_env(axes)
         detach(observer)
         _patches.release(observer)
+
+
+def announce(call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+    """Tell the observers of a call that the workbench ran with its own executable."""
+    if is_observed():
+        with core.eval_context():
+            args = [dtypes.canonicalize_value(arg) for arg in args]
+            for observer in _thread.recorder.observers:
+                observer.executed(call, args, results)
 
 
 def detach(observer: Observer) -> None:

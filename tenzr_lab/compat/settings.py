@@ -56,6 +56,19 @@ def when_calling(settings: Settings) -> Settings:
     return tuple((name, value) for name, value in settings if name == "jax_enable_x64")
 
 
+_UNSEEN = tuple(
+    _STATES[name]
+    for name in sorted(
+        _STATES.keys() & {*_COMPILE_TIME, "jax_debug_nans", "jax_debug_infs"} - {*config.trace_context_names()}
+    )
+)
+
+
+def unseen_by_dispatch() -> list[Any]:
+    """The values of the settings that matter to a call, and that JAX's dispatcher does not look at."""
+    return [state.value for state in _UNSEEN]
+
+
 def current_mesh() -> Any | None:
     mesh = mesh_lib.get_concrete_mesh()
     return None if mesh.empty else mesh

@@ -1,10 +1,12 @@
 """What the workbench needs from a compiler."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
+
+from tenzr_lab.program.program import Program
 
 Options = Mapping[str, bool | int | float | str]
 
@@ -26,6 +28,8 @@ class Compiled:
     run: Callable[..., list[Any]]
     """Takes the inputs, unchecked, and returns the outputs."""
     optimised_text: Callable[[], str]
+    dump: Callable[[], tuple[dict[str, Any], list[bytes]]]
+    """JSON and bytes for `Compiler.load`. Raises `NotSerialisable`. Call it before the first run."""
     costs: Costs
     seconds: float
     """The time that the compile itself took."""
@@ -43,3 +47,6 @@ class Compiler(Protocol):
 
     def compile(self, module: jax.stages.Lowered, options: Options) -> Compiled:
         """Compile a lowered module, or raise `CompileError`."""
+
+    def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
+        """What `Compiled.dump` wrote for this program, whose bytes have been checked."""

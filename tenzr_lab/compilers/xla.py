@@ -1,14 +1,17 @@
 """XLA, through the PJRT client that JAX itself uses."""
 
+import dataclasses
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from tenzr_lab.compat import pjrt
+from tenzr_lab.compat import pjrt, serialise
 from tenzr_lab.compilers.protocol import Compiled, Costs, Options
 from tenzr_lab.errors import CompileError
+from tenzr_lab.program.program import Program
 
 
 class Xla:
@@ -25,18 +28,24 @@ class Xla:
             raise CompileError(f"XLA could not compile the program: {error}") from error
         seconds = time.perf_counter() - start
         memory = compiled.memory_analysis()
-        return Compiled(
-            run=compiled,
-            optimised_text=functools.cache(lambda: compiled.as_text() or ""),
-            costs=Costs(
-                traffic_before=_traffic(module),
-                traffic_after=_traffic(compiled),
-                working_memory=memory and memory.temp_size_in_bytes + memory.output_size_in_bytes,
-            ),
-            seconds=seconds,
-            nbytes=pjrt.executable_bytes(compiled),
-            device=pjrt.device_text(compiled),
+        costs = Costs(
+            _traffic(module), _traffic(compiled), memory and memory.temp_size_in_bytes + memory.output_size_in_bytes
         )
+        return _wrap(compiled, costs, seconds, pjrt.executable_bytes(compiled))
+
+    def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
+        inputs, outputs = ([value.aval for value in values] for values in (program.inputs, program.outputs))
+        compiled = serialise.load(header, blobs, inputs, outputs, uses_lapack="@lapack_" in stablehlo)
+        return _wrap(compiled, Costs(**header["costs"]), header["seconds"], sum(map(len, blobs)))
+
+
+def _wrap(compiled: Any, costs: Costs, seconds: float, nbytes: int) -> Compiled:
+    def dump() -> tuple[dict[str, Any], list[bytes]]:
+        header, blobs = serialise.dump(compiled)
+        return {**header, "costs": dataclasses.asdict(costs), "seconds": seconds}, blobs
+
+    text = functools.cache(lambda: compiled.as_text() or "")
+    return Compiled(compiled, text, dump, costs, seconds, nbytes, pjrt.device_text(compiled))
 
 
 def _traffic(stage: Any) -> float | None:

@@ -71,6 +71,7 @@ def _parser() -> _Parser:
     )
     add("--no-time", action="store_true", default=None, help="measure nothing")
     add("--budget", metavar="TIME", help="time allowed for measuring, such as 500ms or 10s (default 1s)")
+    add("--eager", action="store_true", default=None, help="also run the program op by op, through the cache")
     add("--compiler", metavar="NAME", help="the compiler (default xla)")
     add("-h", "--help", action="store_true", help="show this help, and do not run the cell")
     return parser

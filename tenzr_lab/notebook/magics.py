@@ -1,14 +1,14 @@
-"""`%%tenzr`."""
+"""`%%tenzr` and `%tenzr`."""
 
 import ast
 import collections
 import re
 from typing import Any
 
-from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from tenzr_lab.notebook import arguments
+from tenzr_lab.notebook import arguments, commands
 from tenzr_lab.notebook.arguments import Arguments
 from tenzr_lab.notebook.cell import Body, awaits
 from tenzr_lab.workbench.options import Options, suggestion
@@ -19,6 +19,13 @@ _CALL = "get_ipython().run_cell_magic('tenzr', "
 
 @magics_class
 class TenzrMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._commands = commands.Commands(shell)
+
+    def close(self) -> None:
+        self._commands.close()
+
     @no_var_expand
     @cell_magic
     def tenzr(self, line: str, cell: str) -> Any:
@@ -31,6 +38,13 @@ class TenzrMagics(Magics):
         return self._finish(given, body, run)
 
     tenzr.__doc__ = arguments.PARSER.format_help()
+
+    @no_var_expand
+    @line_magic("tenzr")
+    def tenzr_line(self, line: str) -> None:
+        self._commands.run(line)
+
+    tenzr_line.__doc__ = commands.HELP
 
     async def tenzr_async(self, line: str, cell: str) -> Any:
         """The same, for a cell with `await` at its top level."""
@@ -86,6 +100,7 @@ def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop("TenzrMagics", None)
     if magics is not None:
         shell.input_transformers_post.remove(magics.await_cell)
+        magics.close()
         shell.configurables.remove(magics)
         for table in shell.magics_manager.magics.values():
             table.pop("tenzr", None)

@@ -14,9 +14,10 @@ class Evaluator(Generic[Operation]):
         self._results: Sequence[Atom] = results
         needed_later = set(results)
         self._plan: list[tuple[Operation, list[Value]]] = []
-        for index in reversed(range(len(operations))):
-            touched = {*operations[index].inputs, *operations[index].outputs}
-            self._plan.append((operations[index], [atom for atom in touched - needed_later if isinstance(atom, Value)]))
+        operation: Operation
+        for operation in reversed(operations):
+            touched = {*operation.inputs, *operation.outputs}
+            self._plan.append((operation, [atom for atom in touched - needed_later if isinstance(atom, Value)]))
             needed_later |= touched
         self._plan.reverse()
 

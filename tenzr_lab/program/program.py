@@ -2,18 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from tenzr_lab.compat import arrays, settings, sources
-from tenzr_lab.compat.describe import describe
+from tenzr_lab.compat.describe import describe, describe_settings
 from tenzr_lab.errors import InvalidProgramError, first_line
 from tenzr_lab.program import key, text
 from tenzr_lab.program.builder import name_values
 from tenzr_lab.program.evaluate import Evaluator
 from tenzr_lab.program.ir import Atom, Op, Value, needed_for
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """How an executable takes its inputs and gives its outputs, where a caller of `jit` asked for something."""
+
+    donated: tuple[int, ...] = ()
+    in_formats: tuple[Any, ...] = ()
+    out_formats: tuple[Any, ...] = ()
+    """For each output, a sharding, a `Format` or None; or empty if nothing was asked for."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +40,7 @@ class Program:
     """What each output is: an op's result, an input passed through, or a constant."""
     settings: settings.Settings
     """The JAX settings that the ops ran under, and are lowered under."""
+    convention: Convention = Convention()
 
     @property
     def signature(self) -> str:
@@ -39,7 +50,8 @@ class Program:
     @functools.cached_property
     def key(self) -> str:
         """A hex digest of the structure. Names, line numbers and the inputs' values play no part."""
-        return key.digest(key.structure(self.inputs, self.ops, self.results), describe(self.settings))
+        structure = key.structure(self.inputs, self.ops, self.results)
+        return key.digest(structure, describe_settings(self.settings), describe(vars(self.convention)))
 
     @functools.cached_property
     def effects(self) -> frozenset[str]:
@@ -65,7 +77,7 @@ class Program:
 
 
 def assemble(
-    inputs: dict[Value, Value],
+    inputs: Mapping[Any, Value],
     ops: Sequence[Op],
     outputs: Sequence[tuple[str, Atom]],
     under: settings.Settings,
@@ -73,7 +85,7 @@ def assemble(
     """A program of the ops that the named outputs need. `inputs` maps each operand to its public form."""
     results = [atom for _, atom in outputs]
     named = [Value(name, atom.aval) for name, atom in outputs]
-    renamed: dict[Atom, Value] = {**inputs}  # type: ignore[dict-item]
+    renamed: dict[Atom, Value] = dict(inputs)
     for atom, value in zip(results, named, strict=True):
         if isinstance(atom, Value):
             renamed.setdefault(atom, value)
@@ -93,10 +105,16 @@ def lower(program: Program) -> jax.stages.Lowered:
         return evaluator.run(inputs, stage)
 
     specifications = [arrays.specification(value.aval, value.placement) for value in program.inputs]
+    convention = program.convention
+    asked: dict[str, Any] = {"donate_argnums": convention.donated}
+    if convention.in_formats:
+        asked["in_shardings"] = convention.in_formats
+    if convention.out_formats:
+        asked["out_shardings"] = list(convention.out_formats)
     try:
         with settings.backstage(), settings.applied(program.settings):
             # Pruning unused inputs would give programs that lower alike different calling conventions.
-            return jax.jit(main, keep_unused=True).trace(*specifications).lower()
+            return jax.jit(main, keep_unused=True, **asked).trace(*specifications).lower()
     except Exception as error:  # JAX's refusals have no common type.
         raise InvalidProgramError(_refusal(program, error)) from error
 

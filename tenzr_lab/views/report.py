@@ -11,6 +11,7 @@ import jax
 from tenzr_lab import units
 from tenzr_lab.analysis import flow, hlo
 from tenzr_lab.analysis.notes import Note, failure
+from tenzr_lab.analysis.opbyop import OpByOp
 from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.compilers.executable import Executable
@@ -45,6 +46,7 @@ class Findings:
     rows: Sequence[Row] = ()
     notes: Sequence[Note] = ()
     show: Sequence[str] = ()
+    op_by_op: OpByOp | None = None
 
 
 def page(found: Findings) -> Page:
@@ -112,7 +114,7 @@ def _views(found: Findings) -> list[View]:
 
     views = [
         view("program", "Program", lambda: excerpt(str(program), "report.program")),
-        view("graph", "Graph", lambda: _graph(program), lambda: Content("report.graph() draws it.")),
+        view("graph", "Graph", lambda: graph_content(program), lambda: Content("report.graph() draws it.")),
     ]
     if executable is not None:
         views += [
@@ -120,6 +122,8 @@ def _views(found: Findings) -> list[View]:
             view("hlo", "Optimised HLO", lambda: excerpt(executable.compiled.optimised_text(), "report.hlo")),
             view("cache", "Cache", lambda: _cache(found)),
         ]
+    if (ran := found.op_by_op) is not None and executable is not None and (lookup := found.lookup) is not None:
+        views.insert(0, View("eager", "Op by op", True, lambda: cache.op_by_op(ran, executable, lookup)))
     return views
 
 
@@ -131,7 +135,7 @@ def _guarded(title: str, content: Callable[[], Content]) -> Content:
         return Content(str(note), note.traceback)
 
 
-def _graph(program: Program) -> Content:
+def graph_content(program: Program) -> Content:
     from tenzr_lab.views.graph import draw
 
     nodes = flow.of_program(program)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tenzr_lab import units
+from tenzr_lab.cache.ledger import uncounted
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import settings
 from tenzr_lab.compilers.executable import Executable
@@ -48,7 +49,7 @@ def measure_row(
     if rerun is not None and objection is None:
         variables = dict.fromkeys(re.split(r"\W", value.name)[0] for value in program.outputs)
         try:
-            with settings.unobserved(), rerun.prepared(list(variables)) as task:
+            with settings.unobserved(), uncounted(), rerun.prepared(list(variables)) as task:
                 jit, eager = measure([_under(executable, jit_task), task], options.budget)
         except Exception as error:  # noqa: BLE001 (this is the user's code, which may work only once)
             objection = f"the code raised {type(error).__name__} when run again ({first_line(error, 80)})"

@@ -9,6 +9,7 @@ from typing import Any
 from tenzr_lab import compilers, units
 from tenzr_lab.analysis import agreement, notes
 from tenzr_lab.analysis.notes import Note
+from tenzr_lab.analysis.opbyop import OpByOp
 from tenzr_lab.cache.cache import Cache, entry_rows, get_cache, ledger_of
 from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture.record import Record
@@ -20,7 +21,7 @@ from tenzr_lab.timing.measure import wait
 from tenzr_lab.timing.rerun import Rerun
 from tenzr_lab.timing.table import Tables
 from tenzr_lab.views.report import CacheState, Findings
-from tenzr_lab.workbench import benchmark
+from tenzr_lab.workbench import benchmark, opbyop
 from tenzr_lab.workbench.boundary import attempt
 from tenzr_lab.workbench.options import Options
 from tenzr_lab.workbench.report import Report, publish
@@ -94,8 +95,16 @@ def _run(
         compiled = executable(*record.inputs)
         wait(compiled)
         first_seconds = time.perf_counter() - start
-        differences = agreement.compare(benchmark.eager_results(record), compiled)
-    del compiled
+        eager = benchmark.eager_results(record)
+        differences = agreement.compare(eager, compiled)
+        del compiled
+        if options.eager:
+            with attempt("running op by op", found):
+                results, lookups = opbyop.run(program, record.inputs, compilers.find(options.compiler), get_cache())
+                agrees = all(difference.agrees for difference in agreement.compare(eager, results))
+                findings = dataclasses.replace(findings, op_by_op=OpByOp(lookups, agrees))
+                del results
+        del eager
     found += notes.numerics(program, differences, subject.file)
     largest = max((difference.largest for difference in differences), default=0.0)
     findings = dataclasses.replace(findings, agrees=all(d.agrees for d in differences), max_abs_diff=largest)

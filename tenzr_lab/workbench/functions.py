@@ -12,6 +12,7 @@ import numpy as np
 from tenzr_lab import compilers
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.cache.cache import Cache, get_cache
+from tenzr_lab.cache.ledger import uncounted
 from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture import tracing
 from tenzr_lab.capture.record import Gap, Record, Replay
@@ -74,7 +75,7 @@ def explore(
 ) -> Report:
     """The report for `fn(*args, **kwargs)`, which is traced as `jax.jit` would trace it.
 
-    The options are the magic's: `name`, `show`, `time`, `no_time`, `budget` and `compiler`. It raises what
+    The options are the magic's: `name`, `show`, `time`, `no_time`, `budget`, `eager` and `compiler`. It raises what
     `trace` raises, and whatever `fn` raises while it is traced.
     """
     chosen = option_rules.parse(options, option_rules.FUNCTION_OPTIONS)
@@ -109,7 +110,7 @@ def _on_device(leaf: Any) -> Any:
 
 
 def _with_eager_results(record: Record, rerun: CallRerun) -> Record:
-    with settings.unobserved(), rerun.prepared(()) as task, monitoring.counting_compiles() as compiles:
+    with settings.unobserved(), uncounted(), rerun.prepared(()) as task, monitoring.counting_compiles() as compiles:
         start = time.perf_counter()
         results = jax.tree.leaves(task.run())
         seconds = compiles.without(time.perf_counter() - start)

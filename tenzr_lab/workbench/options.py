@@ -27,6 +27,7 @@ class Options:
     """True re-runs the user's Python whatever it does; False measures nothing."""
     budget: float = DEFAULT_BUDGET
     measure_again: bool = False
+    eager: bool = False
     compiler: str = "xla"
 
 
@@ -115,6 +116,7 @@ _CHECKS: dict[str, Any] = {
     "max_ops": _max_ops,
     "time": _flag,
     "no_time": _flag,
+    "eager": _flag,
     "budget": duration,
     "compiler": lambda name: compilers.find(name).name,
 }

@@ -88,7 +88,7 @@ def _title(text: str) -> str:
 class record:
     """Do for a block what `%%tenzr` does for a cell. The report is in `.report` afterwards.
 
-    The options are the magic's: `name`, `show`, `only`, `max_ops`, `budget`, `no_time` and `compiler`.
+    The options are the magic's: `name`, `show`, `only`, `max_ops`, `budget`, `no_time`, `eager` and `compiler`.
     A block cannot run again, so it is timed by replay.
     """
 

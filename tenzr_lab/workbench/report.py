@@ -64,6 +64,11 @@ class Report:
         return to_frame(self._findings.rows)
 
     @property
+    def op_by_op(self) -> pd.DataFrame | None:
+        """With `--eager`, the hits and misses of each distinct op."""
+        return None if self._findings.op_by_op is None else self._findings.op_by_op.to_frame()
+
+    @property
     def stablehlo(self) -> str | None:
         """The program before optimisation; None if it cannot be lowered."""
         if self.executable is not None:

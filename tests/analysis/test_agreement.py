@@ -41,7 +41,15 @@ def test_a_difference_late_in_a_large_array_is_found():
 
 
 def test_a_disagreement_is_reported_and_the_notebook_keeps_eager_values(nb):
-    report = nb.tenzr("pass\ny = x + 1e8 - 1e8")
+    nb.run("""
+        from jax.extend.core import Primitive
+        from jax.interpreters import mlir
+        two_faced = Primitive('two_faced')
+        two_faced.def_impl(lambda v: v * 0)
+        two_faced.def_abstract_eval(lambda v: v)
+        mlir.register_lowering(two_faced, lambda ctx, v: [v])
+    """)
+    report = nb.tenzr("pass\ny = two_faced.bind(x)")
     assert report.agrees is False
     assert [(note.kind, note.line) for note in report.notes] == [("numerics", 2)]
     assert "y differs by 4" in report.notes[0].message

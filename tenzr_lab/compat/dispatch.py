@@ -1,0 +1,98 @@
+"""JAX's C++ dispatcher, with someone else's executables behind it.
+
+Working out an argument signature in Python costs several times a warm `jax.jit` call. The dispatcher does it
+natively, and asks a callback only for a signature that it has not seen.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, pjit, tree_util
+from jax._src.interpreters import pxla
+from jax._src.layout import Format
+from jax._src.lib import _jax
+from jax._src.sharding_impls import UNSPECIFIED
+
+from tenzr_lab.compat import arrays, jaxprs
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """One call of a jitted function, traced but not run."""
+
+    call: jaxprs.Call
+    arguments: Sequence[Any]
+    names: Sequence[str]
+    out_tree: Any
+
+    @property
+    def jaxpr(self) -> jaxprs.Jaxpr:
+        return self.call.params["jaxpr"]
+
+    @property
+    def has_only_arrays(self) -> bool:
+        """False with a ref, a tracer or a type that a library defines, among the arguments or closed over."""
+        values = (*self.arguments, *(value for _, value in jaxprs.constants(self.jaxpr)))
+        types = (*self.jaxpr.in_avals, *self.jaxpr.out_avals)
+        return all(map(arrays.is_array_type, types)) and not any(isinstance(v, (core.Tracer, core.Ref)) for v in values)
+
+    def formats(self, side: str) -> list[Any]:
+        """What `in_shardings` or `out_shardings` asked for, leaf by leaf, as `jax.jit` takes it."""
+        shardings = [None if s is UNSPECIFIED else s for s in self.call.params[f"{side}_shardings"]]
+        pairs = zip(self.call.params[f"{side}_layouts"], shardings, strict=True)
+        return [sharding if layout is None else Format(layout, sharding) for layout, sharding in pairs]
+
+
+def invocation(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+    """Trace through JAX's own caches, so that the function is traced exactly when `jax.jit` would trace it."""
+    traced, arguments = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
+    call = jaxprs.Call(pjit.jit_p, traced.params, jaxprs.current_context())
+    return Invocation(call, arguments, traced.arg_names or ("",) * len(arguments), traced.out_tree)
+
+
+def dispatcher(jitted: Any, on_miss: Callable[..., tuple[Any, Any]]) -> Any:
+    """A callable that treats arguments as `jitted` does. `on_miss` returns the result and a `shortcut` or None."""
+    info = jitted._jit_info
+
+    def cache_miss(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
+        return *on_miss(*args, **kwargs), False
+
+    def without_jit(*args: Any, **kwargs: Any) -> Any:
+        return on_miss(*args, **kwargs)[0]
+
+    keys = pxla.JitGlobalCppCacheKeys(donate_argnums=info.donate_argnums, donate_argnames=info.donate_argnames)
+    # JAX's shared cache, so that `jax.clear_caches()` reaches it. Entries are keyed on `without_jit`.
+    cache = pjit._get_cpp_global_cache(keys.contains_explicit_attributes)
+    static = info.static_argnums, info.static_argnames
+    return _jax.pjit(
+        "tz.jit", without_jit, cache_miss, *static, keys, tree_util.dispatch_registry, pxla.cc_shard_arg, cache
+    )
+
+
+def shortcut(compiled: Any, kept: Sequence[bool], outputs: Sequence[Any], result: Any) -> Any | None:
+    """What lets the dispatcher run `compiled` by itself next time, and return a pytree shaped like `result`."""
+    if not isinstance(compiled, jax.stages.Compiled) or core.trace_state.value is not core.eval_trace._weakref:
+        return None
+    executable = compiled._executable
+    constants = executable.shard_const_args(compiled._params.const_args)
+    tree = jax.tree.structure([0] * len(outputs))
+    data = pjit._get_fastpath_data(executable, tree, (), outputs, (), (), None, constants)
+    leaves, result_tree = tree_util.dispatch_registry.flatten(result)
+    if data is None or len(leaves) != len(outputs):
+        return None
+    return data._replace(out_pytree_def=result_tree, kept_var_bitvec=[*[True] * len(constants), *kept])
+
+
+def forget_signatures(dispatch: Any) -> None:
+    dispatch._clear_cache()
+
+
+def wants_plain_jit() -> bool:
+    """Whether a debugging mode is on that only `jax.jit` itself can serve."""
+    return bool(config.disable_jit.value or config.debug_key_reuse.value or checks_nans())
+
+
+def checks_nans() -> bool:
+    return bool(config.debug_nans.value or config.debug_infs.value)

@@ -1,0 +1,148 @@
+"""An executable as JSON and bytes, and back, without lowering and without pickle.
+
+`jax.experimental.serialize_executable` pickles, and unpickling a file is running it. So the few things that JAX
+keeps around a PJRT executable (shardings, layouts, hidden constants) are written out here.
+"""
+
+import platform
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, stages, xla_bridge
+from jax._src.interpreters import pxla
+from jax._src.lax import linalg
+from jax._src.layout import Layout
+from jax._src.lib import xla_client
+from jax._src.sharding_impls import GSPMDSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tenzr_lab.compat import arrays
+
+
+class NotSerialisable(Exception):
+    """The message says why an executable can live only in this process."""
+
+
+def machine() -> list[str]:
+    """What native code compiled here may rely on, besides JAX's version."""
+    client = xla_bridge.get_backend()
+    devices = [f"{device.id} {device.device_kind}" for device in client.devices()]
+    return [sys.platform, platform.machine(), _cpu_features(), f"process {client.process_index()}", *devices]
+
+
+def _cpu_features() -> str:
+    # NumPy's list exists on every system; Linux's is complete.
+    features = sorted(name for name, present in np._core._multiarray_umath.__cpu_features__.items() if present)  # type: ignore[attr-defined]
+    try:
+        with open("/proc/cpuinfo") as info:
+            flags = next((line for line in info if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        flags = platform.processor()
+    return " ".join([*features, *sorted(flags.split())])
+
+
+def dump(compiled: Any) -> tuple[dict[str, Any], list[bytes]]:
+    """Call this before the executable first runs: after that, one that sorts no longer serialises."""
+    parts = compiled._executable._unloaded_executable
+    if parts.host_callbacks or parts.keepalive or parts.ordered_effects or parts.unordered_effects or parts.mut:
+        # It would load, and then crash the process by calling a function that is not there.
+        raise NotSerialisable("it has a callback or an effect, which belongs to this process")
+    constants = compiled._params.const_args
+    if any(arrays.key_storage(constant) is not None for constant in constants):
+        raise NotSerialisable("it closes over a large array of PRNG keys")
+    try:
+        code = parts.xla_executable.client.serialize_executable(parts.xla_executable)
+    except jax.errors.JaxRuntimeError as error:
+        raise NotSerialisable(f"XLA cannot serialise it: {error}") from error
+    header = {
+        "platform": parts.backend.platform,
+        "devices": [device.id for device in parts.device_list],
+        "committed": bool(parts.committed),
+        "constants": [[aval.dtype.name, aval.shape, aval.weak_type] for aval in parts.input_avals[: len(constants)]],
+        "shardings": [[*map(_dump_sharding, group)] for group in (parts.input_shardings, parts.output_shardings)],
+        "layouts": [
+            [
+                layout and [layout.major_to_minor, layout.tiling, layout.sub_byte_element_size_in_bits]
+                for layout in group
+            ]
+            for group in (parts.xla_in_layouts, parts.dispatch_in_layouts, parts.xla_out_layouts)
+        ],
+    }
+    pairs = zip(constants, parts.input_avals, strict=False)
+    return header, [code, *(np.asarray(constant, aval.dtype).tobytes() for constant, aval in pairs)]
+
+
+def load(
+    header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], outputs: Sequence[Any], *, uses_lapack: bool
+) -> Any:
+    """The inverse of `dump`, given the avals of the inputs and outputs.
+
+    A corrupt executable segfaults on load, so the bytes must have been checked.
+    """
+    if uses_lapack:
+        linalg.initialize_lapack()  # Lowering does this. Without it, the first call segfaults.
+    client = xla_bridge.get_backend(header["platform"])
+    by_id = {device.id: device for device in client.devices()}
+    devices = xla_client.DeviceList(tuple(by_id[number] for number in header["devices"]))
+    hidden = [core.ShapedArray(tuple(shape), np.dtype(dtype), weak) for dtype, shape, weak in header["constants"]]
+    constants = [
+        arrays.host_copy(np.frombuffer(blob, aval.dtype).reshape(aval.shape), aval)
+        for blob, aval in zip(blobs[1:], hidden, strict=True)
+    ]
+    shardings = [[_load_sharding(item, by_id) for item in group] for group in header["shardings"]]
+    layouts = [[item and Layout(*item) for item in group] for group in header["layouts"]]
+    executable = pxla.UnloadedMeshExecutable(
+        xla_executable=client.deserialize_executable(blobs[0], executable_devices=devices),
+        device_list=devices,
+        backend=client,
+        input_avals=[*hidden, *inputs],
+        input_shardings=shardings[0],
+        output_avals=list(outputs),
+        output_shardings=shardings[1],
+        committed=header["committed"],
+        name="jit(main)",
+        unordered_effects=[],
+        ordered_effects=[],
+        keepalive=[],
+        host_callbacks=[],
+        kept_var_idx=set(range(len(hidden) + len(inputs))),
+        mut=None,
+        xla_in_layouts=layouts[0],
+        dispatch_in_layouts=layouts[1],
+        xla_out_layouts=layouts[2],
+        all_args_info=None,
+        pgle_profiler=None,
+    ).load()
+    arguments = stages.make_args_info(jax.tree.structure(((0,) * len(inputs), {})), list(inputs), ())
+    return stages.Compiled(executable, constants, arguments, jax.tree.structure([0] * len(outputs)))
+
+
+def _dump_sharding(sharding: Any) -> dict[str, Any]:
+    common = {"devices": [device.id for device in sharding._device_assignment], "memory": sharding.memory_kind}
+    if type(sharding) is SingleDeviceSharding:
+        return common
+    if type(sharding) is GSPMDSharding:
+        return {**common, "proto": sharding._hlo_sharding.to_proto().SerializeToString().hex()}
+    if type(sharding) is NamedSharding and sharding._logical_device_ids is None:
+        mesh, spec = sharding.mesh, sharding.spec
+        if all(type(name) is str for name in mesh.axis_names) and not spec.unreduced and not spec.reduced:
+            axes = zip(mesh.axis_names, mesh.axis_sizes, (kind.name for kind in mesh.axis_types), strict=True)
+            return {**common, "axes": list(axes), "spec": list(spec)}
+    raise NotSerialisable(f"the disk format cannot hold the sharding {sharding}")
+
+
+def _load_sharding(item: dict[str, Any], by_id: dict[int, Any]) -> Any:
+    devices = [by_id[number] for number in item["devices"]]
+    if "proto" in item:
+        proto = xla_client.OpSharding()
+        proto.ParseFromString(bytes.fromhex(item["proto"]))
+        return GSPMDSharding(devices, proto, memory_kind=item["memory"])
+    if "axes" in item:
+        names, sizes, kinds = ([axis[field] for axis in item["axes"]] for field in range(3))
+        mesh = Mesh(np.reshape(devices, sizes), tuple(names), axis_types=tuple(AxisType[kind] for kind in kinds))
+        spec = PartitionSpec(*(tuple(part) if isinstance(part, list) else part for part in item["spec"]))
+        return NamedSharding(mesh, spec, memory_kind=item["memory"])
+    return SingleDeviceSharding(devices[0], memory_kind=item["memory"])

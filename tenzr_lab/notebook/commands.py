@@ -1,0 +1,71 @@
+"""The commands of `%tenzr`."""
+
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from IPython.display import display
+
+from tenzr_lab.cache.cache import get_cache
+from tenzr_lab.notebook.arguments import refuse
+from tenzr_lab.units import count
+from tenzr_lab.views import cache as cache_views
+from tenzr_lab.workbench.options import suggestion
+
+HELP = """\
+%tenzr stats           the cache's counters
+%tenzr cache           the cache inspector; in a terminal, a table of the entries
+%tenzr clear [--disk]  empty the cache in memory, and with --disk its folder too
+
+For a report on a cell, start the cell with %%tenzr."""
+
+
+class Commands:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._inspector: Any = None
+        # Each command's handler, and the arguments that it takes.
+        self._table: dict[str, tuple[Callable[[list[str]], None], tuple[str, ...]]] = {
+            "stats": (self._stats, ()),
+            "cache": (self._cache, ()),
+            "clear": (self._clear, ("--disk",)),
+        }
+
+    def run(self, line: str) -> None:
+        try:
+            name, *words = shlex.split(line, comments=True) or ["--help"]
+        except ValueError as error:
+            refuse(f"cannot read the command: {str(error).lower()}")
+        if name in ("-h", "--help", "help"):
+            return print(HELP)
+        if name not in self._table:
+            refuse(f"there is no command {name!r}; {suggestion(name, self._table)}")
+        handler, known = self._table[name]
+        for word in words:
+            if word not in known:
+                refuse(f"{name} does not take {word!r}" + (f"; {suggestion(word, known)}" if known else ""))
+        return handler(words)
+
+    def _stats(self, _: list[str]) -> None:
+        print("\n".join(cache_views.overview(get_cache())))
+
+    def _cache(self, _: list[str]) -> None:
+        if not hasattr(self._shell, "kernel"):
+            return print(cache_views.as_text(get_cache()))
+        from tenzr_lab.notebook.inspector import CacheInspector
+
+        # One widget for all runs of the command: a widget lives until it is closed, displayed or not.
+        if self._inspector is None or self._inspector.comm is None:
+            self._inspector = CacheInspector()
+        return display(self._inspector)
+
+    def _clear(self, words: list[str]) -> None:
+        cache = get_cache()
+        entries = cache.stats().entries + cache.stats("eager").entries
+        cache.clear(disk=bool(words))
+        files = f"; the files in {cache.directory} {'are removed' if words else 'stay'}" if cache.directory else ""
+        print(f"Cleared {count(entries, 'executable')} from memory{files}.")
+
+    def close(self) -> None:
+        if self._inspector is not None:
+            self._inspector.close()

@@ -1,0 +1,147 @@
+"""`tz.jit`: `jax.jit` through the visible cache."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from tenzr_lab import compilers
+from tenzr_lab.cache.cache import Cache, get_cache, ledger_of
+from tenzr_lab.cache.ledger import Lookup
+from tenzr_lab.cache.lookup import Request, find_or_compile
+from tenzr_lab.cache.store import Entry
+from tenzr_lab.capture import tracing
+from tenzr_lab.compat import arrays, dispatch, observing, settings
+from tenzr_lab.compilers.protocol import Options
+
+_WARM = Lookup(True, "program", "a warm call")
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    compiler: str = "xla",
+    options: Options | None = None,
+    cache: Cache | None = None,
+    **jax_jit_kwargs: Any,
+) -> Any:
+    """`jax.jit`, with its executables in the workbench's cache. Without `fn`, it returns a decorator.
+
+    Each call is one lookup. Under `grad`, `vmap` or another `jit`, with a ref, or in a debugging mode such as
+    `jax_debug_nans`, the call goes to `jax.jit` instead.
+
+    Raises:
+        CompileError: the compiler is unknown; or, on a call, it refuses the program or an option.
+    """
+    if fn is None:
+        return functools.partial(jit, compiler=compiler, options=options, cache=cache, **jax_jit_kwargs)
+    return Jitted(fn, compiler, dict(options or {}), cache or get_cache(), jax_jit_kwargs)
+
+
+class _Ticket:
+    """Rides along in a result, as a dict's key, to tell which entry the dispatcher ran."""
+
+    __slots__ = ("entry",)
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = weakref.ref(entry)
+
+
+class Jitted:
+    """What `tz.jit` returns."""
+
+    # In slots, so that `functools.wraps` does not copy them to whatever wraps this function next.
+    __slots__ = (
+        *("_cache", "_compiler", "_dispatch", "_ledger", "_modes", "_name", "_options", "_plain", "_requests"),
+        *("__dict__", "__weakref__"),
+    )
+
+    def __init__(
+        self, fn: Callable[..., Any], compiler: str, options: Options, cache: Cache, jax_jit_kwargs: dict[str, Any]
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._plain = jax.jit(fn, **jax_jit_kwargs)
+        self._compiler, self._options, self._name = compilers.find(compiler), options, tracing.function_name(fn)
+        self._cache, self._ledger = cache, ledger_of(cache)
+        self._requests: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Request, list[bool]]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._dispatch = dispatch.dispatcher(self._plain, self._call_slowly)
+        self._modes = settings.unseen_by_dispatch()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (modes := settings.unseen_by_dispatch()) != self._modes:
+            self._modes = modes
+            self.forget()
+        ticket, result = self._dispatch(*args, **kwargs).popitem()
+        if ticket is not None:
+            entry = ticket.entry()
+            if entry is None or not entry.is_present:
+                self.forget()  # Another thread evicted it just as the dispatcher took it on.
+            else:
+                with self._ledger.lock:
+                    # `jax.jit` would not have compiled again either, so no time was saved.
+                    self._ledger.hit("jit", entry, self._name, _WARM, 0.0)
+        return result
+
+    def _call_slowly(self, /, *args: Any, **kwargs: Any) -> tuple[dict[None, Any], Any]:
+        if observing.under_transformation() or dispatch.wants_plain_jit():
+            return {None: self._plain(*args, **kwargs)}, None
+        invocation = dispatch.invocation(self._plain, args, kwargs)
+        if not invocation.has_only_arrays:
+            return {None: self._plain(*args, **kwargs)}, None
+        request, kept = self._request(invocation)
+        entry, _ = find_or_compile(self._cache, request)
+        run = entry.executable.compiled.run
+        with settings.unobserved():
+            outputs = run(*(argument for argument, keep in zip(invocation.arguments, kept, strict=True) if keep))
+        observing.announce(invocation.call, invocation.arguments, outputs)
+        result = invocation.out_tree.unflatten(outputs)
+        with self._ledger.lock:
+            if not entry.is_present:
+                return {None: result}, None
+            entry.holders.add(self)
+        return {None: result}, dispatch.shortcut(run, kept, outputs, {_Ticket(entry): result})
+
+    def _request(self, invocation: dispatch.Invocation) -> tuple[Request, list[bool]]:
+        known = self._requests.setdefault(invocation.jaxpr, {})
+        circumstances = (*map(arrays.placement, invocation.arguments), settings.current())
+        if circumstances not in known:
+            program, kept = tracing.program_of_invocation(invocation)
+            options = {**dict(invocation.call.params["compiler_options_kvs"]), **self._options}
+            origin = tracing.origin(self.__wrapped__)
+            known[circumstances] = Request(program, self._compiler, options, self._name, origin), kept
+        return known[circumstances]
+
+    def forget(self) -> None:
+        """Let go of every executable, so that one that the cache evicts is really freed."""
+        dispatch.forget_signatures(self._dispatch)
+
+    def clear_cache(self) -> None:
+        """Trace again on the next call, as with `jax.jit`. Executables stay in the workbench's cache."""
+        self._plain.clear_cache()
+        self.forget()
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        return self._plain.lower(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        return self._plain.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<tz.jit of {self._name}>"
+
+    __wrapped__: Callable[..., Any]

@@ -1,0 +1,125 @@
+import subprocess
+import sys
+import time
+
+import ipywidgets
+import jax.numpy as jnp
+import pytest
+
+import tenzr_lab as tz
+from tenzr_lab.cache.cache import ledger_of
+
+
+def walk(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from walk(child)
+
+
+def control(inspector, description):
+    return next(w for w in walk(inspector) if getattr(w, "description", "").startswith(description))
+
+
+def listed(inspector):
+    rows = [w for w in walk(inspector) if "tz-row" in w._dom_classes and w.layout.display != "none"]
+    return [row.children[0].description for row in rows]
+
+
+def text(inspector):
+    return " ".join(w.value for w in walk(inspector) if isinstance(w, (ipywidgets.HTML, ipywidgets.Label)))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def call(name, size=2):
+    def fn(v):
+        return v + len(name)
+
+    fn.__name__ = name
+    jitted = tz.jit(fn)
+    jitted(jnp.ones(size))
+    return jitted
+
+
+@pytest.fixture
+def inspector():
+    for name in ("bb", "a", "ccc"):
+        call(name)
+    widget = tz.CacheInspector()
+    yield widget
+    widget.close()
+
+
+def test_sorting_and_filtering(inspector):
+    assert listed(inspector) == ["ccc", "a", "bb"]
+    control(inspector, "name").click()
+    assert listed(inspector) == ["a", "bb", "ccc"]
+    control(inspector, "name").click()
+    assert listed(inspector) == ["ccc", "bb", "a"]
+    next(w for w in walk(inspector) if isinstance(w, ipywidgets.Text)).value = "BB jit"
+    assert listed(inspector) == ["bb"]
+
+
+def test_pages(inspector):
+    for size in range(3, 11):
+        call("more", size)
+    eventually(lambda: "1–10 of 11" in text(inspector))
+    control(inspector, "Next").click()
+    assert listed(inspector) == ["bb"]
+
+
+def test_details_and_controls(inspector, cache):
+    assert control(inspector, "Evict").disabled
+    control(inspector, "ccc").click()
+    assert "literal 1.0 → 3.0" in text(inspector)
+    tabs = next(w for w in walk(inspector) if isinstance(w, ipywidgets.Tab))
+    for index, shown in ((1, "stablehlo.add"), (2, "data:image/svg+xml")):
+        tabs.selected_index = index
+        assert shown in text(inspector)
+    control(inspector, "Evict").click()
+    assert cache.entries().name.tolist() == ["bb", "a"]
+    control(inspector, "bb").click()
+    control(inspector, "Pin").click()
+    control(inspector, "Capacity").value = 0
+    assert control(inspector, "Capacity").value == cache.capacity == 256
+    control(inspector, "Capacity").value = 1
+    assert listed(inspector) == ["(pinned) bb"]
+    control(inspector, "Clear").click()
+    assert (len(cache), listed(inspector)) == (0, [])
+
+
+def test_updates_are_throttled_and_the_last_one_arrives(inspector):
+    warm, v, updates = call("a"), jnp.ones(2), []
+    inspector.children[1].observe(updates.append, "value")
+    start = time.monotonic()
+    for _ in range(2999):
+        warm(v)
+    eventually(lambda: "3,000 hits" in text(inspector))
+    assert len(updates) <= 2 + (time.monotonic() - start) / 0.25
+
+
+def test_names_stay_text():
+    tz.explore(lambda d: d["<img src=x>"] + 1, {"<img src=x>": jnp.ones(2)}, name='"><img src=y>', no_time=True)
+    inspector = tz.CacheInspector()
+    control(inspector, '"><img').click()
+    assert "<img" not in text(inspector)
+    assert "&lt;img src=y" in text(inspector)
+    inspector.close()
+
+
+def test_closing_unsubscribes_and_frees_the_widgets(cache):
+    registry = ipywidgets.widgets.widget._instances
+    before, inspector = len(registry), tz.CacheInspector()
+    assert len(ledger_of(cache).listeners) == 1
+    inspector.close()
+    assert (ledger_of(cache).listeners, len(registry)) == ((), before)
+
+
+def test_heavy_libraries_load_on_first_use():
+    source = "import sys, tenzr_lab\nprint({'IPython', 'ipywidgets', 'pandas', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", source], capture_output=True, text=True).stdout == "set()\n"
