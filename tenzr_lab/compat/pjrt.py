@@ -6,9 +6,19 @@ from typing import Any
 import jax
 import jaxlib
 from jax._src import xla_bridge
+from jax._src.interpreters import pxla
 
 from tenzr_lab.compat import arrays
 from tenzr_lab.compat.describe import array_digest, describe
+
+
+def lower(traced: Any) -> Any:
+    """Lower a traced function so that nothing but the result holds on to the module and its executable."""
+    try:
+        return traced.lower()
+    finally:
+        # In 0.12, with `keep_unused`, this weak cache's value is its own key, so neither would ever be freed.
+        pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
 
 
 def client_revision() -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from tenzr_lab.compat import arrays, settings, sources
+from tenzr_lab.compat import arrays, pjrt, settings, sources
 from tenzr_lab.compat.describe import describe, describe_settings
 from tenzr_lab.errors import InvalidProgramError, first_line
 from tenzr_lab.program import key, text
@@ -114,7 +114,7 @@ def lower(program: Program) -> jax.stages.Lowered:
     try:
         with settings.backstage(), settings.applied(program.settings):
             # Pruning unused inputs would give programs that lower alike different calling conventions.
-            return jax.jit(main, keep_unused=True, **asked).trace(*specifications).lower()
+            return pjrt.lower(jax.jit(main, keep_unused=True, **asked).trace(*specifications))
     except Exception as error:  # JAX's refusals have no common type.
         raise InvalidProgramError(_refusal(program, error)) from error
 

@@ -16,6 +16,7 @@ from tenzr_lab.cache.store import Entry
 from tenzr_lab.capture import tracing
 from tenzr_lab.compat import arrays, dispatch, observing, settings
 from tenzr_lab.compilers.protocol import Options
+from tenzr_lab.errors import InvalidProgramError
 
 _WARM = Lookup(True, "program", "a warm call")
 
@@ -95,7 +96,12 @@ class Jitted:
         if not invocation.has_only_arrays:
             return {None: self._plain(*args, **kwargs)}, None
         request, kept = self._request(invocation)
-        entry, _ = find_or_compile(self._cache, request)
+        try:
+            entry, _ = find_or_compile(self._cache, request)
+        except InvalidProgramError:
+            # JAX's own error names the user's function and arguments, and is the one that callers catch.
+            self._plain.lower(*args, **kwargs)
+            raise
         run = entry.executable.compiled.run
         with settings.unobserved():
             outputs = run(*(argument for argument, keep in zip(invocation.arguments, kept, strict=True) if keep))

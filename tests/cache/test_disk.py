@@ -181,7 +181,9 @@ def test_several_processes_share_a_small_folder(tmp_path):
         "    assert tz.jit(lambda v: v + n, cache=tz.Cache(max_bytes=40_000))(np.zeros(2))[0] == n\n"
     )
     env = {**os.environ, "TENZR_CACHE_DIR": str(tmp_path)}
-    children = [subprocess.Popen([sys.executable, "-W", "error::RuntimeWarning", "-c", source], env=env) for _ in range(2)]
+    children = [
+        subprocess.Popen([sys.executable, "-W", "error::RuntimeWarning", "-c", source], env=env) for _ in range(2)
+    ]
     assert [child.wait(300) for child in children] == [0, 0]
 
 
@@ -203,7 +205,9 @@ def test_other_xla_flags_miss(tmp_path):
 
 
 def test_version_1_of_the_format_stays_readable():
-    stored = bytes.fromhex("54454e5a5258430a01000000e1e373b5af7110dd411313b9c5d65c4ba7ec8d838db8f743590a5d3e13aa1c7708000000000000007b2261223a20317d0400000000000000636f64650000000000000000")
+    stored = bytes.fromhex(
+        "54454e5a5258430a01000000e1e373b5af7110dd411313b9c5d65c4ba7ec8d838db8f743590a5d3e13aa1c7708000000000000007b2261223a20317d0400000000000000636f64650000000000000000"
+    )
     assert fileformat.decode(stored) == ({"a": 1}, [b"code", b""])
 
 

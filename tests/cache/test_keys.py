@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
@@ -26,7 +27,7 @@ def sharded(devices, *spec):
 
 
 def nested(constant):
-    inner = jax.jit(lambda v: v * constant[-4:])
+    inner = jax.jit(lambda v: v * jnp.asarray(constant)[-4:])
     return lambda v: lax.scan(lambda c, _: (lax.cond(c[0] < 9, inner, jnp.sin, c), None), v, length=2)[0]
 
 
@@ -71,7 +72,13 @@ PAIRS = {
     "dtype": (jnp.sin, X, jnp.sin, X.astype("float16"), "f32[4] → f16[4]"),
     "weak type": (lambda s: s, jnp.asarray(1.0), lambda s: s, jnp.float32(1), "s: weak f32[] → f32[]"),
     "commitment": (jnp.sin, X, jnp.sin, jax.device_put(X, DEVICES[0]), "uncommitted → committed to cpu:0"),
-    "device": (jnp.sin, jax.device_put(X, DEVICES[0]), jnp.sin, jax.device_put(X, DEVICES[1]), "cpu:0 → committed to cpu:1"),
+    "device": (
+        jnp.sin,
+        jax.device_put(X, DEVICES[0]),
+        jnp.sin,
+        jax.device_put(X, DEVICES[1]),
+        "cpu:0 → committed to cpu:1",
+    ),
     "device order": (jnp.sin, sharded(DEVICES, "i"), jnp.sin, sharded(DEVICES[::-1], "i"), "cpu:1, cpu:0"),
     "partitioning": (jnp.sin, sharded(DEVICES, "i"), jnp.sin, sharded(DEVICES), "('i',)"),
     "literal": (lambda v: v * 0.25, X, lambda v: v * 0.75, X, "literal 0.25 → 0.75 (line "),
@@ -93,7 +100,13 @@ PAIRS = {
         "different callback",
     ),
     "setting on an op": (bits, X, under(lambda: jax.threefry_partitionable(False), bits), X, "threefry_partitionable"),
-    "precision": (lambda v: v @ v, X, under(lambda: jax.default_matmul_precision("highest"), lambda v: v @ v), X, "precision"),
+    "precision": (
+        lambda v: v @ v,
+        X,
+        under(lambda: jax.default_matmul_precision("highest"), lambda v: v @ v),
+        X,
+        "precision",
+    ),
     "metadata": (lambda v: v + 1, X, under(lambda: set_xla_metadata(a="b"), lambda v: v + 1), X, "xla_metadata"),
     "pallas index map": (blocks(lambda i: (i,)), X, blocks(lambda i: (1 - i,)), X, ""),
     "user primitive": (primitive(jnp.sin), X, primitive(jnp.cos), X, ""),
@@ -148,13 +161,12 @@ def test_a_miss_is_explained_against_the_closest_entry(nb):
     assert nb.tenzr(step).lookup.reason == "sim['clock']['t']: weak f32[] → f32[]"
 
 
-def test_programs_that_lower_alike_share_an_executable(nb, cache):
-    nb.run("from jax.ad_checkpoint import checkpoint_name")
-    cells = ["y = jnp.sin(x)", "z = jnp.sin(checkpoint_name(x, 'a'))", "z = jnp.sin(checkpoint_name(x, 'b'))"]
-    reports = [nb.tenzr(cell) for cell in cells]
+def test_programs_that_lower_alike_share_an_executable(cache):
+    functions = [jnp.sin, lambda z: jnp.sin(checkpoint_name(z, "a")), lambda v: jnp.sin(checkpoint_name(v, "b"))]
+    reports = [tz.explore(fn, X, no_time=True) for fn in functions]
     assert [report.lookup.level for report in reports] == [None, "stablehlo", "program"]
     assert reports[0].program.key != reports[1].program.key
-    assert reports[1].executable.outputs[0].name == "z"
+    assert reports[1].executable.inputs[0].name == "z"
     assert (len(cache), cache.stats().compiles, cache.stats().hits) == (1, 1, 2)
 
 
@@ -196,7 +208,10 @@ def generate(steps, words):
         lines.append(f"    {name} = {template.format(**operands)}")
         values.append(name)
     scope = {"jax": jax, "jnp": jnp, "lax": lax, "np": np}
-    exec("\n" * len(words[0]) + f"def {words[1]}_f({words[0]}):\n" + "\n".join(lines) + f"\n    return {values[-1]}", scope)
+    exec(
+        "\n" * len(words[0]) + f"def {words[1]}_f({words[0]}):\n" + "\n".join(lines) + f"\n    return {values[-1]}",
+        scope,
+    )
     return scope[f"{words[1]}_f"]
 
 

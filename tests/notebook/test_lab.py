@@ -28,7 +28,12 @@ def test_the_report_in_jupyterlab(lab):
 
 
 def test_the_inspector_follows_other_cells_and_evicts_with_a_click(lab):
-    cells = [SETUP, "%tenzr cache", "%%tenzr -q --no-time --name mine\ny = x * 2", "print('left:', len(tz.get_cache()))"]
+    cells = [
+        SETUP,
+        "%tenzr cache",
+        "%%tenzr -q --no-time --name mine\ny = x * 2",
+        "print('left:', len(tz.get_cache()))",
+    ]
     lab.open("inspector", cells)
     lab.run(0, 1)
     inspector = lab.output(1)
