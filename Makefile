@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The notebooks' kernel must be this environment's, whatever other "python3" kernel the machine has.
 JUPYTER := PATH="$(abspath $(BIN)):$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(BIN)/jupyter
 
-.PHONY: lab demo test lint
+.PHONY: lab demo test lint bench
 
 lab: $(VENV)/.has-lab
 	$(JUPYTER) lab notebooks $(ARGS)
@@ -15,6 +15,9 @@ demo: $(VENV)/.has-lab
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+bench: $(VENV)/.has-lab
+	$(BIN)/python benchmarks/accuracy.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

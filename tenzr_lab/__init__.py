@@ -21,6 +21,7 @@ from tenzr_lab.workbench.functions import compile, explore, trace
 from tenzr_lab.workbench.jit import jit
 from tenzr_lab.workbench.recording import record
 from tenzr_lab.workbench.report import Report, last
+from tenzr_lab.workbench.sweep import plot, sweep
 
 if _typing.TYPE_CHECKING:
     from tenzr_lab.notebook.inspector import CacheInspector
@@ -47,7 +48,9 @@ __all__ = [
     "get_cache",
     "jit",
     "last",
+    "plot",
     "record",
+    "sweep",
     "trace",
 ]
 

@@ -25,6 +25,11 @@ def size(nbytes: float) -> str:
     return _scaled(nbytes, 3, ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")))
 
 
+def quantity(value: float) -> str:
+    """A large count such as `4.19 M`."""
+    return f"{value:.0f}" if value < 1000 else _scaled(value, 3, ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")))
+
+
 def _scaled(value: float, digits: int, units: tuple[tuple[float, str], ...]) -> str:
     if math.isnan(value):
         return UNKNOWN

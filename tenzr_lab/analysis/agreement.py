@@ -30,6 +30,21 @@ def compare(eager: Sequence[Any], compiled: Sequence[Any]) -> list[Difference]:
     return [_difference(a, b) for a, b in zip(eager, compiled, strict=True)]
 
 
+def interchangeable(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two variants' results agree, to the precision of the coarser dtype."""
+    return len(first) == len(second) and all(
+        _difference(*_coarser_last(a, b)).agrees for a, b in zip(first, second, strict=True)
+    )
+
+
+def _coarser_last(a: Any, b: Any) -> tuple[Any, Any]:
+    # The last one's dtype is the one compared in. An integer must not round a float's fraction away.
+    def coarseness(value: Any) -> float:
+        return float(jnp.finfo(value.dtype).eps) if jnp.issubdtype(value.dtype, jnp.inexact) else 0.0
+
+    return (b, a) if coarseness(a) > coarseness(b) else (a, b)
+
+
 def _difference(eager: Any, compiled: Any) -> Difference:
     got = arrays.to_host(compiled)
     # A function may return a Python number where its program returns an array.

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*)?\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*)")
@@ -35,12 +36,38 @@ class Instruction:
     called: tuple[str, ...]
     is_root: bool
     parameter: int | None
+    frame: int
+
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    line: int
+    parent: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Module:
     computations: Mapping[str, tuple[Instruction, ...]]
     entry: str
+    name: str
+    frames: Mapping[int, Frame]
+
+    def stack(self, instruction: Instruction) -> Iterator[Frame]:
+        """Where an instruction came from, innermost first."""
+        number = instruction.frame
+        while (frame := self.frames.get(number)) is not None:
+            yield frame
+            number = frame.parent if frame.parent < number else 0
+
+    def inside(self, instruction: Instruction) -> Iterator[Instruction]:
+        """All that an instruction calls or fuses, at any depth, but for a reduction's `add`, which may be shared."""
+        names = list(instruction.called) if instruction.opcode in ("fusion", *_CONTROL) else []
+        for name in names:
+            for step in self.computations.get(name, ()):
+                yield step
+                if step.opcode in ("fusion", *_CONTROL):
+                    names += [called for called in step.called if called not in names]
 
     def scheduled(self) -> Iterator[Instruction]:
         """The instructions of the entry, and once each those of the loops, branches and calls under it."""
@@ -78,8 +105,46 @@ def read(text: str) -> Module:
                 n for group in _CALLED.findall(attributes.partition("metadata=")[0]) for n in _NAME.findall(group)
             ]
             index = int(inside) if opcode == "parameter" and inside.isascii() and inside.isdigit() else None
+            frame = re.search(r"stack_frame_id=([0-9]+)", attributes)
             operands = tuple(_NAME.findall(inside))
             current.append(
-                Instruction(name, _LAYOUT.sub("", type_), opcode, operands, tuple(called), bool(root), index)
+                Instruction(
+                    name,
+                    _LAYOUT.sub("", type_),
+                    opcode,
+                    operands,
+                    tuple(called),
+                    bool(root),
+                    index,
+                    int(frame[1]) if frame else 0,
+                )
             )
-    return Module({name: tuple(body) for name, body in computations.items()}, entry)
+    title = re.match(r"HloModule ([^\s,]+)", text)
+    return Module(
+        {name: tuple(body) for name, body in computations.items()}, entry, title[1] if title else "", _frames(text)
+    )
+
+
+def _frames(text: str) -> dict[int, Frame]:
+    def table(heading: str, pattern: str) -> dict[int, list[str]]:
+        section = text.partition(f"\n{heading}\n")[2].partition("\n\n")[0]
+        return {int(number): fields for number, *fields in re.findall(rf"(?m)^([0-9]+) {pattern}", section)}
+
+    files, functions = (table(heading, '"(.*)"$') for heading in ("FileNames", "FunctionNames"))
+    places = table("FileLocations", r"\{file_name_id=([0-9]+) function_name_id=([0-9]+) line=([0-9]+)")
+    frames = {}
+    for number, (place, parent) in table(
+        "StackFrames", r"\{file_location_id=([0-9]+) parent_frame_id=([0-9]+)"
+    ).items():
+        file, function, line = map(int, places.get(int(place), "000"))
+        if file in files and function in functions:
+            # XLA prints each parent's number one too high.
+            frames[number] = Frame(_unescape(files[file][0]), _unescape(functions[function][0]), line, int(parent) - 1)
+    return frames
+
+
+def _unescape(text: str) -> str:
+    try:
+        return text.encode().decode("unicode_escape").encode("latin-1").decode()
+    except UnicodeError:
+        return text

@@ -30,6 +30,7 @@ class Stored:
     compiled: Compiled
     stablehlo: str
     compile_seconds: float
+    trace_seconds: float
     module_key: str | None
 
 
@@ -53,7 +54,7 @@ class Disk:
         try:
             text = zlib.decompress(blobs[0]).decode()
             compiled = compiler.load(header["executable"], blobs[1:], program, text)
-            return Stored(compiled, text, float(header["compile_seconds"]), header["module_key"])
+            return Stored(compiled, text, header["compile_seconds"], header["trace_seconds"], header["module_key"])
         except Exception as error:  # noqa: BLE001 (PJRT may refuse a sound file in any way, and compiling still works)
             self._discard(folder, key, f"it could not be loaded ({first_line(error)})")
             return None
@@ -66,7 +67,12 @@ class Disk:
             executable, blobs = stored.compiled.dump()
         except serialise.NotSerialisable as reason:
             return f"memory only: {first_line(reason)}"
-        header = {"compile_seconds": stored.compile_seconds, "module_key": stored.module_key, "executable": executable}
+        header = {
+            "compile_seconds": stored.compile_seconds,
+            "trace_seconds": stored.trace_seconds,
+            "module_key": stored.module_key,
+            "executable": executable,
+        }
         return self._write(folder, key, header, [zlib.compress(stored.stablehlo.encode(), 1), *blobs], max_bytes)
 
     def copy(self, key: str, new_key: str, max_bytes: int) -> None:

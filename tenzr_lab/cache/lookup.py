@@ -112,9 +112,8 @@ def _from_disk(ledger: Ledger, request: Request) -> tuple[Entry, Lookup] | None:
 
 
 def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
-    domain, start = request.domain, time.perf_counter()
-    module = lower(request.program)
-    lowering_seconds = time.perf_counter() - start
+    domain = request.domain
+    module, trace_seconds, lowering_seconds = lower(request.program)
     text = module.as_text()
     module_key = _module_key(request, pjrt.module_identity(module, text))
     with ledger.lock:
@@ -130,7 +129,7 @@ def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
         return twin, _SAME_MODULE
 
     compiled = request.compiler.compile(module, request.options)
-    stored = disk.Stored(compiled, text, lowering_seconds + compiled.seconds, module_key)
+    stored = disk.Stored(compiled, text, lowering_seconds + compiled.seconds, trace_seconds, module_key)
     entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes))
     assert entry.outline is not None
     entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
@@ -158,6 +157,7 @@ def _entry(request: Request, stored: disk.Stored, reason: str, on_disk: str) -> 
         outputs=program.outputs,
         stablehlo=stored.stablehlo,
         compile_seconds=stored.compile_seconds,
+        trace_seconds=stored.trace_seconds,
         compiled=stored.compiled,
         settings=settings.when_calling(program.settings),
     )

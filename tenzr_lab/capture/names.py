@@ -51,8 +51,8 @@ class Names:
                 if id(value) in seen or self._note(value, path) or depth == _MAX_DEPTH:
                     continue
                 seen.add(id(value))
-                if not follow_functions or (used := _variables_used_by(value)) is None:
-                    queue.extend((path + step, child, depth + 1) for step, child in _children(value))
+                if not follow_functions or (used := variables_used_by(value)) is None:
+                    queue.extend((path + step, child, depth + 1) for step, child in children(value))
                 else:
                     roots.extend(used)
         return self
@@ -76,7 +76,7 @@ def every_variable(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in list(namespace.items()) if not _HISTORY.fullmatch(str(name))]
 
 
-def _variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
+def variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
     """For one of the user's functions, the globals, closure variables and defaults that it can read."""
     if type(value) is not types.FunctionType:
         return None
@@ -98,7 +98,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def children(value: Any) -> Iterator[tuple[str, Any]]:
     """What an object holds, each with the text that leads to it."""
     kind = type(value)
     items: Iterable[tuple[Any, Any]]

@@ -41,5 +41,7 @@ class Record:
     """Why the program is less than all the array work that the code did, if it is."""
     acted: bool = False
     """Whether an op had an effect or donated an array."""
+    trace_seconds: float | None = None
+    """For a function, how long tracing it took."""
     warm_seconds: float = 0.0
     """A rough guess at how long the code would take to run again."""

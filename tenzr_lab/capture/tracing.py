@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ class Traced:
     """Whether debug prints were left out."""
     acts: bool
     """Whether calling the function would print, or donate an array."""
+    seconds: float
 
 
 def trace(
@@ -56,11 +58,13 @@ def trace(
 
     flat.__name__ = flat.__qualname__ = function_name(fn)
     with settings.traceable():
+        start = time.perf_counter()
         jaxpr = jax.jit(flat).trace(*(arrays.specification(value.aval, value.placement) for value in inputs)).jaxpr
+        seconds = time.perf_counter() - start
         program = program_of(jaxpr, inputs, output_names, mute=mute)
     prints = jaxprs.has_prints(jaxpr)
     donates = any(jaxprs.donates(jaxprs.Call(e.primitive, e.params, e.ctx)) for e in jaxpr.eqns)
-    return Traced(program, leaves, mute and prints, prints or donates)
+    return Traced(program, leaves, mute and prints, prints or donates, seconds)
 
 
 def program_of(jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Sequence[str], *, mute: bool) -> Program:

@@ -41,3 +41,11 @@ def wrapped_functions(value: Any) -> list[Any] | None:
                 functions += [cell.cell_contents] if callable(cell.cell_contents) else []
         return functions
     return None
+
+
+def keeps_its_trace(value: Any) -> bool:
+    """Whether a function is traced once and then no longer looks at its globals."""
+    if type(value) is types.FunctionType:
+        return value.__code__.co_name == "fun_remat"
+    # The name also covers `tz.jit`, `nnx.jit` and `equinox.filter_jit`.
+    return callable(value) and "jit" in type(value).__name__.lower()

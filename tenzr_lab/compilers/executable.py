@@ -27,7 +27,8 @@ class Executable:
     outputs: tuple[Value, ...]
     stablehlo: str
     compile_seconds: float
-    """The time that lowering and compiling took."""
+    """The time that staging the ops, lowering and compiling took."""
+    trace_seconds: float
     compiled: Compiled
     settings: settings.Settings
 

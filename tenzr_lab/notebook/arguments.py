@@ -6,6 +6,7 @@ IPython's `magic_arguments` would keep quotes, accept abbreviations and reject `
 import argparse
 import dataclasses
 import keyword
+import re
 import shlex
 from typing import NoReturn
 
@@ -13,8 +14,11 @@ from IPython.core.error import UsageError
 
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.units import clip
-from tenzr_lab.workbench import options
+from tenzr_lab.workbench import axes, options, resize
 from tenzr_lab.workbench.options import Options
+
+# `f32[n, 4]` and `n=16, 128` are each one word, spaces and all.
+_LIST_SPACES = re.compile(r"(?<=--input)[ =]\s*\w+=\w*\[[^\]]*\]|(?<=--sweep)[ =]\s*\w+=(?:[^\s,]+,\s*)+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Arguments:
     output: str | None
     quiet: bool
     help: bool
+    axes: list[axes.Axis]
+    inputs: list[resize.InputSpec]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,6 +77,20 @@ def _parser() -> _Parser:
     )
     add("--no-time", action="store_true", default=None, help="measure nothing")
     add("--budget", metavar="TIME", help="time allowed for measuring, such as 500ms or 10s (default 1s)")
+    add(
+        "--sweep",
+        metavar="n=16,128",
+        action="append",
+        default=[],
+        help="re-run for each value; n=16..1024 doubles; repeat for a grid",
+    )
+    add(
+        "--input",
+        metavar="x=f32[n,64]",
+        action="append",
+        default=[],
+        help="in a sweep, give x this shape (dtype optional)",
+    )
     add("--eager", action="store_true", default=None, help="also run the program op by op, through the cache")
     add("--compiler", metavar="NAME", help="the compiler (default xla)")
     add("-h", "--help", action="store_true", help="show this help, and do not run the cell")
@@ -83,7 +103,9 @@ PARSER = _parser()
 def parse(line: str, defaults: Options) -> Arguments:
     """Raises a one-line `UsageError` for anything that is wrong with the line."""
     try:
-        words = shlex.split(line, comments=True)
+        words = shlex.split(
+            _LIST_SPACES.sub(lambda match: match[0][0] + "".join(match[0][1:].split()), line), comments=True
+        )
     except ValueError as error:
         refuse(f"cannot read the options: {str(error).lower()}")
     flags = list(PARSER._option_string_actions)
@@ -100,6 +122,8 @@ def parse(line: str, defaults: Options) -> Arguments:
     if output is not None and (not output.isidentifier() or keyword.iskeyword(output)):
         refuse(f"-o takes the name of a variable, got {output!r}")
     try:
-        return Arguments(options.parse(values, options.CELL_OPTIONS, defaults), output, quiet, wants_help)
+        swept, inputs = [*map(axes.parse, values.pop("sweep"))], [*map(resize.parse, values.pop("input"))]
+        chosen = options.parse(values, options.CELL_OPTIONS, defaults)
+        return Arguments(chosen, output, quiet, wants_help, swept, inputs)
     except (ValueError, TenzrError) as error:
         refuse(str(error))

@@ -8,11 +8,14 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
+from tenzr_lab.errors import TenzrError
 from tenzr_lab.notebook import arguments, commands
 from tenzr_lab.notebook.arguments import Arguments
 from tenzr_lab.notebook.cell import Body, awaits
 from tenzr_lab.workbench.options import Options, suggestion
 from tenzr_lab.workbench.recording import Run
+from tenzr_lab.workbench.report import publish
+from tenzr_lab.workbench.sweep_cell import CellSweep
 
 _CALL = "get_ipython().run_cell_magic('tenzr', "
 
@@ -32,10 +35,10 @@ class TenzrMagics(Magics):
         given = arguments.parse(line, Options())
         if given.help:
             return print(arguments.PARSER.format_help())
-        body, run = self._prepare(given, cell)
+        body, run, sweep = self._prepare(given, cell)
         with run.recording():
             body.run()
-        return self._finish(given, body, run)
+        return self._finish(given, body, run, sweep)
 
     tenzr.__doc__ = arguments.PARSER.format_help()
 
@@ -51,27 +54,32 @@ class TenzrMagics(Magics):
         given = arguments.parse(line, Options())
         if given.help:
             return print(arguments.PARSER.format_help())
-        body, run = self._prepare(given, cell)
+        body, run, sweep = self._prepare(given, cell)
         with run.recording():
             await body.run_async()
-        return self._finish(given, body, run)
+        return self._finish(given, body, run, sweep)
 
-    def _prepare(self, given: Arguments, cell: str) -> tuple[Body, Run]:
+    def _prepare(self, given: Arguments, cell: str) -> tuple[Body, Run, CellSweep | None]:
         variables = collections.ChainMap(self.shell.user_ns, self.shell.user_global_ns)
         words = set(re.findall(r"[^\W\d]\w*", cell))
         for name in given.options.only:
             if name not in words and name not in variables:
                 arguments.refuse(f"--only {name}: there is no such variable; {suggestion(name, sorted(words))}")
         body = Body(self.shell, cell)
-        return body, Run(body.source, body.file, lambda: variables, given.options, body.as_cell())
+        sweep = _sweep(given, body) if given.axes or given.inputs else None
+        options = given.options if sweep is None else sweep.first_options
+        return body, Run(body.source, body.file, lambda: variables, options, body.as_cell()), sweep
 
-    def _finish(self, given: Arguments, body: Body, run: Run) -> Any:
+    def _finish(self, given: Arguments, body: Body, run: Run, sweep: CellSweep | None) -> Any:
         value = body.show_output()
-        report = run.report(body.value)
+        findings = run.findings(body.value)
+        report = publish(findings if sweep is None else sweep.run(findings, progress=not given.quiet))
         if given.output is not None:
             self.shell.user_ns[given.output] = report
         if not given.quiet:
             display(report)
+        if sweep is not None and sweep.interrupted:
+            raise KeyboardInterrupt  # The finished rows are safe now, and "Run All" should still stop.
         return value
 
     def await_cell(self, lines: list[str]) -> list[str]:
@@ -87,6 +95,15 @@ class TenzrMagics(Magics):
             return lines
         call = f"await get_ipython().magics_manager.registry['TenzrMagics'].tenzr_async({line!r}, {cell!r})\n"
         return [call] if is_async else lines
+
+
+def _sweep(given: Arguments, body: Body) -> CellSweep:
+    if awaits(body.source):
+        arguments.refuse("a cell that awaits cannot be swept; move the await to an earlier cell")
+    try:
+        return CellSweep(body.as_cell(), body.source, given.axes, given.inputs, given.options)
+    except (ValueError, TenzrError) as error:
+        arguments.refuse(str(error))
 
 
 def load(shell: Any) -> None:

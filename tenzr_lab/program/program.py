@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -64,7 +65,7 @@ class Program:
         Raises:
             InvalidProgramError: JAX cannot lower the ops as one program.
         """
-        return lower(self).as_text()
+        return lower(self).module.as_text()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self.key == other.key
@@ -93,7 +94,14 @@ def assemble(
     return Program(tuple(inputs.values()), kept, tuple(named), final, under)
 
 
-def lower(program: Program) -> jax.stages.Lowered:
+class Lowering(NamedTuple):
+    module: jax.stages.Lowered
+    trace_seconds: float
+    seconds: float
+    """For tracing and lowering together."""
+
+
+def lower(program: Program) -> Lowering:
     """Stage the ops under `jax.jit` and lower them."""
     evaluator = Evaluator(program.inputs, program.ops, program.results)
 
@@ -114,7 +122,10 @@ def lower(program: Program) -> jax.stages.Lowered:
     try:
         with settings.backstage(), settings.applied(program.settings):
             # Pruning unused inputs would give programs that lower alike different calling conventions.
-            return pjrt.lower(jax.jit(main, keep_unused=True, **asked).trace(*specifications))
+            start = time.perf_counter()
+            traced = jax.jit(main, keep_unused=True, **asked).trace(*specifications)
+            tracing = time.perf_counter() - start
+            return Lowering(pjrt.lower(traced), tracing, time.perf_counter() - start)
     except Exception as error:  # JAX's refusals have no common type.
         raise InvalidProgramError(_refusal(program, error)) from error
 

@@ -1,5 +1,6 @@
 """Running a record again, one call at a time, without the Python that made it."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,8 +32,8 @@ class Replayer:
 
         return self._evaluator.run(self._arrays, bind)
 
-    def task(self) -> Task:
-        return Task(self.run, first=self.run_until)
+    def task(self, *, is_hopeless: bool) -> Task:
+        return Task(self.run, first=lambda deadline: self.run_until(-math.inf if is_hopeless else deadline))
 
 
 def _bind(step: Step, operands: list[Any]) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Timing tables: a row per shape signature and compiler, in order of their last run."""
+"""Timing tables: a row per shape signature, compiler and sweep point, in order of their last run."""
 
 from __future__ import annotations
 
@@ -6,81 +6,77 @@ import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
-
-from tenzr_lab.timing.measure import Measurement
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Method = Literal["python", "replay"]
+Point = tuple[tuple[str, Any], ...]
+"""Each axis of a sweep, with its value."""
+
 _MAX_TABLES = 256
-_MAX_ROWS = 100
-_UNMEASURED = Measurement(math.nan, math.nan, 0, 0.0)
+_MAX_ROWS = 1100  # The largest sweep, and some more.
+_MAX_TOTAL_ROWS = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Seconds are per call. NaN means unknown."""
+    """The fields are the DataFrame's columns, which `docs/timings.md` explains. NaN and None mean unknown."""
 
-    signature: str
-    eager_s: float
-    jit_s: float
-    speedup: float
-    compile_s: float
-    break_even: float
-    max_abs_diff: float
-    eager_method: Method
-    compiler: str
-    eager_iqr_s: float
-    jit_iqr_s: float
-    eager_runs: int
-    jit_runs: int
-    eager_compiles: float
-    remark: str
-    key: str
+    signature: str = ""
+    eager_s: float = math.nan
+    jit_s: float = math.nan
+    speedup: float = math.nan
+    compile_s: float = math.nan
+    break_even: float = math.nan
+    max_abs_diff: float = math.nan
+    eager_method: str = ""
+    compiler: str = ""
+    eager_iqr_s: float = math.nan
+    jit_iqr_s: float = math.nan
+    eager_runs: int = 0
+    jit_runs: int = 0
+    trace_s: float = math.nan
+    lower_s: float = math.nan
+    backend_s: float = math.nan
+    flops: float = math.nan
+    gflops: float = math.nan
+    traffic_bytes: float = math.nan
+    peak_bytes: float = math.nan
+    agrees: bool | None = None
+    eager_compiles: float = 0.0
+    dispatch_bound: bool = False
+    remark: str = ""
+    key: str = ""
+    # Only the table of a sweep has these.
+    variant: str = ""
+    variants_agree: bool | None = None
+    fastest: bool = False
+    error: str | None = None
+    point: Point = ()
 
     @property
     def is_within_noise(self) -> bool:
-        return abs(self.eager_s - self.jit_s) <= self.eager_iqr_s + self.jit_iqr_s
+        return not is_apart(self.eager_s, self.eager_iqr_s, self.jit_s, self.jit_iqr_s)
 
 
-def make_row(
-    *,
-    signature: str,
-    compiler: str,
-    key: str,
-    compile_s: float,
-    max_abs_diff: float,
-    eager: Measurement | None,
-    jit: Measurement | None,
-    method: Method,
-    is_comparable: bool,
-    remark: str,
-) -> Row:
-    """A row from two measurements. Without `is_comparable` they timed different work, and get no ratio."""
-    eager, jit = eager or _UNMEASURED, jit or _UNMEASURED
-    gain = eager.median - jit.median if is_comparable else math.nan
-    # A replay is slower than eager code for some programs and faster for others, so it predicts nothing.
-    if math.isnan(gain) or method == "replay":
-        break_even = math.nan
-    else:
-        break_even = float(math.ceil(compile_s / gain)) if gain > 0 else math.inf
-    speedup = eager.median / jit.median if is_comparable else math.nan
-    return Row(
-        *(
-            signature,
-            eager.median,
-            jit.median,
-            speedup,
-            compile_s,
-            break_even,
-            max_abs_diff,
-            method,
-            compiler,
-        ),
-        *(eager.iqr, jit.iqr, eager.runs, jit.runs, eager.compiles, remark, key),
-    )
+COLUMNS = tuple(field.name for field in dataclasses.fields(Row) if field.name != "point")
+_PLAIN_COLUMNS = COLUMNS[: COLUMNS.index("variant")]
+
+
+def is_apart(a: float, a_iqr: float, b: float, b_iqr: float) -> bool:
+    """Whether two times differ by more than their noise. One with no spread is taken to be good to a half."""
+    return abs(a - b) > sum(time / 2 if math.isnan(iqr) else iqr for time, iqr in ((a, a_iqr), (b, b_iqr)))
+
+
+def with_winner(rows: Sequence[Row]) -> list[Row]:
+    """Mark the fastest of one point's variants, if they all agree and it beats the others by more than the noise."""
+    timed = sorted((row for row in rows if not math.isnan(row.jit_s)), key=lambda row: row.jit_s)
+    if len(timed) < 2 or any(row.variants_agree is False for row in rows):
+        return list(rows)
+    best = timed[0]
+    wins = all(is_apart(best.jit_s, best.jit_iqr_s, row.jit_s, row.jit_iqr_s) for row in timed[1:])
+    return [dataclasses.replace(row, fastest=wins and row is best) for row in rows]
 
 
 class Tables:
@@ -92,23 +88,46 @@ class Tables:
     def rows(self, label: str) -> tuple[Row, ...]:
         return tuple(self._tables.get(label, ()))
 
-    def take(self, label: str, signature: str, compiler: str) -> Row | None:
-        """Remove and return a row."""
+    def take(self, label: str, signature: str, compiler: str, point: Point) -> Row | None:
+        """Remove and return a row. A sweep point has one row, whatever its signature was, and even if it failed."""
         rows = self._tables.get(label, [])
-        found = next((row for row in rows if (row.signature, row.compiler) == (signature, compiler)), None)
+        same = (row for row in rows if repr(row.point) == repr(point) and row.compiler == compiler)
+        found = next((row for row in same if point or row.signature == signature), None)
         rows[:] = [row for row in rows if row is not found]
         return found
 
     def put(self, label: str, row: Row) -> None:
-        self.take(label, row.signature, row.compiler)
+        self.take(label, row.signature, row.compiler, row.point)
         self._tables[label] = [*self._tables.pop(label, ()), row][-_MAX_ROWS:]
-        while len(self._tables) > _MAX_TABLES:
+        while len(self._tables) > _MAX_TABLES or sum(map(len, self._tables.values())) > _MAX_TOTAL_ROWS:
             self._tables.popitem(last=False)
 
 
+def axes_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name, _ in row.point))
+
+
 def to_frame(rows: Sequence[Row]) -> pd.DataFrame:
+    """A sweep's table has its axes last."""
     import pandas as pd
 
-    fields = dataclasses.fields(Row)
-    frame = pd.DataFrame([dataclasses.astuple(row) for row in rows], columns=[field.name for field in fields])
-    return frame.astype({field.name: field.type for field in fields if field.type in ("float", "int")})
+    columns = COLUMNS if any(row.variant for row in rows) else _PLAIN_COLUMNS
+    records = [{**vars(row), **dict(row.point)} for row in rows]
+    frame = pd.DataFrame(records, columns=[*columns, *axes_of(rows)])
+    numeric = {field.name: field.type for field in dataclasses.fields(Row) if field.type in ("float", "int")}
+    frame = frame.astype(numeric)
+    frame.attrs["axes"] = axes_of(rows)
+    return frame
+
+
+def from_frame(frame: pd.DataFrame) -> list[Row]:
+    """The inverse of `to_frame`, for a table that may have been filtered or sorted since."""
+    import pandas as pd
+
+    axes = frame.attrs.get("axes") or [name for name in frame.columns if name not in COLUMNS]
+    rows = []
+    for record in frame.to_dict("records"):
+        known = {str(name): value for name, value in record.items() if pd.isna(value) is not True}
+        point = tuple((name, known[name]) for name in axes if name in known)
+        rows.append(Row(**{name: known[name] for name in COLUMNS if name in known}, point=point))
+    return rows

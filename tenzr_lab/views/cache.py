@@ -74,7 +74,7 @@ def op_by_op(ran: OpByOp, fused: Executable, lookup: Lookup) -> Content:
     caption = f"Op by op, the results {'agree' if ran.agrees else 'DISAGREE'} with eager."
     if len(rows) > _MAX_OPS:
         caption += f" report.op_by_op has the other {units.count(len(rows) - _MAX_OPS, 'op')}."
-    return Content(caption, table=Table(("op", "operands", "hits", "misses", "compiling"), cells, text_columns=2))
+    return Content(caption, tables=[Table(("op", "operands", "hits", "misses", "compiling"), cells, text_columns=2)])
 
 
 def overview(cache: Cache) -> list[str]:

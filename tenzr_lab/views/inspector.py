@@ -50,7 +50,7 @@ def cells(row: Mapping[str, Any]) -> str:
 
 def facts(row: Mapping[str, Any]) -> Content:
     names: Sequence[str] = ("reason", "signature", "compiler", "disk", "key")
-    return Content(table=Table(("entry", row["name"]), [(name, units.clip(row[name], 1000)) for name in names], 2))
+    return Content(tables=[Table(("entry", row["name"]), [(name, units.clip(row[name], 1000)) for name in names], 2)])
 
 
 def content(inside: Content, title: str) -> str:

@@ -25,7 +25,7 @@ class Content:
 
     caption: str = ""
     code: str = ""
-    table: Table | None = None
+    tables: Sequence[Table] = ()
     svg: str = ""
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis import flow, hlo
+from tenzr_lab.analysis import flow, hlo, memory
 from tenzr_lab.analysis.notes import Note, failure
 from tenzr_lab.analysis.opbyop import OpByOp
+from tenzr_lab.analysis.profile import Profile
 from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.compilers.executable import Executable
@@ -19,7 +20,7 @@ from tenzr_lab.errors import TenzrError
 from tenzr_lab.program.ir import count_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
-from tenzr_lab.views import cache, layout, timings
+from tenzr_lab.views import cache, layout, profile, timings
 from tenzr_lab.views.page import Content, Page, View, excerpt
 
 _MAX_NODES = 300
@@ -44,14 +45,18 @@ class Findings:
     agrees: bool | None = None
     max_abs_diff: float = math.nan
     rows: Sequence[Row] = ()
+    row: Row | None = None
+    """This run's own."""
+    swept: Sequence[Row] = ()
+    """Those of this run's sweep."""
+    profile: Profile | None = None
     notes: Sequence[Note] = ()
     show: Sequence[str] = ()
     op_by_op: OpByOp | None = None
 
 
 def page(found: Findings) -> Page:
-    is_timed = found.executable is not None and any(row.key == found.executable.key for row in found.rows)
-    untimed = ["This run was not timed; the rows are from earlier runs."] if found.rows and not is_timed else []
+    untimed = ["This run was not timed."] if found.rows and found.row is None else []
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
         headline=_headline(found),
@@ -83,18 +88,10 @@ def _summary(found: Findings) -> list[str]:
     ops = units.count(count_ops(found.program.ops), "op")
     if found.executable is None:
         return [ops]
-    compiled = found.executable.compiled
-    module = hlo.read(compiled.optimised_text())
-    before, after = compiled.costs.traffic_before, compiled.costs.traffic_after
+    module = hlo.read(found.executable.compiled.optimised_text())
     traffic = "memory traffic unknown"
-    # The compiler may unroll a short loop, which the estimate from before still counts once.
-    if (
-        before is not None
-        and after is not None
-        and module.is_countable
-        and "stablehlo.while" not in found.executable.stablehlo
-    ):
-        traffic = f"memory traffic {units.size(before)} → {units.size(after)} (XLA's estimate)"
+    if (estimates := memory.traffic(found.executable)) is not None:
+        traffic = f"memory traffic {' → '.join(map(units.size, estimates))} (XLA's estimate)"
     verdict = {True: "agrees with eager", False: "DISAGREES with eager", None: "not compared with eager"}[found.agrees]
     verdict += "" if found.agrees is None else f" (max diff {timings.difference(found.max_abs_diff)})"
     return [
@@ -122,6 +119,13 @@ def _views(found: Findings) -> list[View]:
             view("hlo", "Optimised HLO", lambda: excerpt(executable.compiled.optimised_text(), "report.hlo")),
             view("cache", "Cache", lambda: _cache(found)),
         ]
+    if found.rows:
+        views.append(view("timings", "Costs", lambda: timings.costs(found.rows)))
+    if (measured := found.profile) is not None:
+        views.insert(0, view("profile", "Profile", lambda: profile.content(measured)))
+    if sum(bool(row.point) and not math.isnan(row.jit_s) for row in found.swept) > 1:
+        drawn = functools.partial(_guarded, "Plot", lambda: _plot(found.swept))
+        views.insert(0, View("plot", "Plot", True, drawn, lambda: Content("tz.plot(report.timings) draws it.")))
     if (ran := found.op_by_op) is not None and executable is not None and (lookup := found.lookup) is not None:
         views.insert(0, View("eager", "Op by op", True, lambda: cache.op_by_op(ran, executable, lookup)))
     return views
@@ -133,6 +137,12 @@ def _guarded(title: str, content: Callable[[], Content]) -> Content:
     except Exception as error:  # noqa: BLE001 (one view's failure must cost neither the report nor the cell)
         note = failure(f"showing the {title} view", error)
         return Content(str(note), note.traceback)
+
+
+def _plot(rows: Sequence[Row]) -> Content:
+    from tenzr_lab.views import plots
+
+    return Content(svg=plots.svg(rows))
 
 
 def graph_content(program: Program) -> Content:
@@ -158,4 +168,4 @@ def _cache(found: Findings) -> Content:
         f"cache   {cache.counters(found.cache.stats, found.cache.capacity)}",
     ]
     caption = "The most recently used entries. tz.get_cache().entries() lists all."
-    return Content(caption, "\n".join(lines), cache.entries(found.cache.recent))
+    return Content(caption, "\n".join(lines), [cache.entries(found.cache.recent)])

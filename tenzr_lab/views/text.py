@@ -13,7 +13,7 @@ def render(page: Page) -> str:
     for view in page.views:
         if view.is_open:
             content = (view.as_text or view.content)()
-            parts = [content.code, *(table_lines(content.table) if content.table else ()), content.caption]
+            parts = [content.code, *("\n".join(table_lines(table)) + "\n" for table in content.tables), content.caption]
             blocks.append([f"▾ {view.title}", *filter(None, parts)])
     if folded := [f"▸ {view.title}" for view in page.views if not view.is_open]:
         blocks.append(["   ".join(folded)])

@@ -1,54 +1,120 @@
-"""A timing table as it is shown: with units, and with how each figure was measured."""
+"""A timing table as it is shown: with units, the digits that its spread supports, and how it was measured."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tenzr_lab import units
-from tenzr_lab.timing.table import Row
-from tenzr_lab.views.page import Table
+from tenzr_lab.timing.table import Point, Row, axes_of, is_apart
+from tenzr_lab.views.page import Content, Table
 
 _MAX_ROWS = 12
-_HEADER = ("signature", "eager", "jit", "speed-up", "compile", "break-even", "max diff")
+_MAX_SWEPT_ROWS = 40
+Column = tuple[str, Callable[[Row], str]]
 
 
 def table(rows: Sequence[Row]) -> Table | None:
-    return Table(_HEADER, [_cells(row) for row in rows[-_MAX_ROWS:]]) if rows else None
+    columns: list[Column] = [
+        ("eager", lambda row: _time(row.eager_s, row.eager_iqr_s, row.eager_runs)),
+        ("jit", lambda row: _time(row.jit_s, row.jit_iqr_s, row.jit_runs) + " †" * row.dispatch_bound),
+        ("speed-up", _speedup),
+        ("compile", lambda row: units.seconds(row.compile_s)),
+        ("break-even", _break_even),
+        ("max diff", lambda row: difference(row.max_abs_diff) + " (DISAGREES)" * (row.agrees is False)),
+    ]
+    if any(row.variants_agree is not None for row in rows):
+        columns.append(("variants", lambda row: _standing(row, rows)))
+    return _table(rows, columns) if rows else None
+
+
+def costs(rows: Sequence[Row]) -> Content:
+    columns: list[Column] = [
+        ("trace", lambda row: units.seconds(row.trace_s)),
+        ("lower", lambda row: units.seconds(row.lower_s)),
+        ("compile", lambda row: units.seconds(row.backend_s)),
+        ("FLOPs", lambda row: units.quantity(row.flops)),
+        ("GFLOP/s", lambda row: _figure(row.gflops, _digits(row.jit_s, row.jit_iqr_s))),
+        ("traffic", lambda row: units.size(row.traffic_bytes)),
+        ("peak memory", lambda row: units.size(row.peak_bytes)),
+    ]
+    caption = (
+        "The first call's stages were timed once. FLOPs are counted from the program, before optimisation; "
+        "traffic and peak memory are the compiler's estimates."
+    )
+    return Content(caption, tables=(_table(rows, columns),))
+
+
+def _shown(rows: Sequence[Row]) -> Sequence[Row]:
+    return rows[-(_MAX_SWEPT_ROWS if axes_of(rows) else _MAX_ROWS) :]
+
+
+def _table(rows: Sequence[Row], figures: Sequence[Column]) -> Table:
+    shown = _shown(rows)
+    labels: list[Column] = [(axis, _axis_cell(axis)) for axis in axes_of(shown)]
+    if len({row.variant for row in shown if row.variant}) > 1:
+        labels.append(("variant", lambda row: units.clip(row.variant, 30)))
+    width = 40 if labels else 70
+    labels.append(
+        ("signature", lambda row: "failed" if row.error else units.clip(row.signature, width) or "(no inputs)")
+    )
+    columns = [*labels, *figures]
+    return Table([title for title, _ in columns], [[cell(row) for _, cell in columns] for row in shown], len(labels))
+
+
+def _axis_cell(axis: str) -> Callable[[Row], str]:
+    return lambda row: value_text(dict(row.point)[axis]) if axis in dict(row.point) else "–"
+
+
+def value_text(value: Any) -> str:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return units.clip(str(int(value) if is_whole else getattr(value, "__name__", value)), 24)
+
+
+def point_text(point: Point) -> str:
+    return ", ".join(f"{name}={value_text(value)}" for name, value in point)
 
 
 def footnotes(rows: Sequence[Row]) -> list[str]:
     if not rows:
         return []
-    shown = rows[-_MAX_ROWS:]
+    shown = _shown(rows)
     lines = ["Median per call ± half the interquartile range, warm and waiting for the device; ? is unknown."]
+    if any(row.dispatch_bound for row in shown):
+        lines[0] += " † is mostly the cost of making a call."
     if len(rows) > len(shown):
-        lines.append(f"report.timings also has the {units.count(len(rows) - len(shown), 'earlier row')}.")
-    for remark in list(dict.fromkeys(row.remark for row in shown if row.remark)):
-        numbers = [str(number) for number, row in enumerate(shown, 1) if row.remark == remark]
-        lines.append(remark if len(numbers) == len(shown) else f"Row {', '.join(numbers)}: {remark}")
+        lines.append(f"The DataFrame also has the {units.count(len(rows) - len(shown), 'earlier row')}.")
+    for remark in dict.fromkeys(row.error or row.remark for row in shown if row.error or row.remark):
+        about = [_row_name(row, number) for number, row in enumerate(shown, 1) if (row.error or row.remark) == remark]
+        lines.append(remark if len(about) == len(shown) else f"{units.listing(about, 4, '; ')}: {remark}")
     return lines
+
+
+def _row_name(row: Row, number: int) -> str:
+    variant = f" ({units.clip(row.variant, 30)})" if row.variant not in ("", "cell") else ""
+    return point_text(row.point) + variant if row.point else f"Row {number}"
 
 
 def difference(value: float) -> str:
     return units.UNKNOWN if math.isnan(value) else "0" if value == 0 else f"{value:.1e}"
 
 
-def _cells(row: Row) -> list[str]:
-    return [
-        units.clip(row.signature, 70) or "(no inputs)",
-        _time(row.eager_s, row.eager_iqr_s, row.eager_runs),
-        _time(row.jit_s, row.jit_iqr_s, row.jit_runs),
-        _speedup(row),
-        units.seconds(row.compile_s),
-        _break_even(row),
-        difference(row.max_abs_diff),
-    ]
+def _digits(value: float, iqr: float) -> int:
+    """Down to the place of the spread's first digit."""
+    if math.isnan(value) or math.isnan(iqr):
+        return 1 if math.isnan(value) else 2
+    spread = max(iqr / 2, value / 100)
+    return max(1, min(3, math.floor(math.log10(value)) - math.floor(math.log10(spread)) + 1))
+
+
+def _figure(value: float, digits: int) -> str:
+    return units.UNKNOWN if math.isnan(value) else units.significant(value, digits)
 
 
 def _time(median: float, iqr: float, runs: int) -> str:
     if math.isnan(median):
         return units.UNKNOWN
     spread = f"({units.count(runs, 'run')})" if math.isnan(iqr) else f"±{max(0.01, iqr / 2 / median):.0%}"
-    return f"{units.seconds(median)} {spread}"
+    return f"{units.seconds(median, _digits(median, iqr))} {spread}"
 
 
 def _speedup(row: Row) -> str:
@@ -62,3 +128,17 @@ def _break_even(row: Row) -> str:
     if math.isnan(row.break_even) or row.is_within_noise:
         return units.UNKNOWN
     return "never" if math.isinf(row.break_even) else units.count(int(float(f"{row.break_even:.1e}")), "call")
+
+
+def _standing(row: Row, rows: Sequence[Row]) -> str:
+    if row.variants_agree is None:
+        return units.UNKNOWN
+    rivals = [
+        other for other in rows if point_text(other.point) == point_text(row.point) and not math.isnan(other.jit_s)
+    ]
+    if any(other.variants_agree is False for other in rivals):
+        return "reference" if row.variants_agree else "DISAGREES"
+    best = min(rivals, key=lambda other: other.jit_s, default=row)
+    if row.fastest or is_apart(row.jit_s, row.jit_iqr_s, best.jit_s, best.jit_iqr_s):
+        return "fastest" if row.fastest else f"{units.significant(row.jit_s / best.jit_s, 2)}× slower"
+    return "within noise"

@@ -1,20 +1,45 @@
-"""Timing an executable against eager code, and choosing what may stand for that code."""
+"""Timing executables against eager code, and choosing what may stand for that code."""
 
+import contextlib
+import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from tenzr_lab import units
+from tenzr_lab.analysis import memory
 from tenzr_lab.cache.ledger import uncounted
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import settings
 from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.errors import first_line
+from tenzr_lab.program import cost
+from tenzr_lab.program.program import Program
+from tenzr_lab.timing import floor
 from tenzr_lab.timing.measure import Measurement, Task, measure, wait
 from tenzr_lab.timing.replay import Replayer
 from tenzr_lab.timing.rerun import Rerun
-from tenzr_lab.timing.table import Method, Row, make_row
+from tenzr_lab.timing.table import Row
 from tenzr_lab.workbench.options import Options
+
+_UNMEASURED = Measurement(math.nan, math.nan, 0, 0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """An executable that has run once and been compared, and the code that it came from."""
+
+    program: Program
+    record: Record
+    executable: Executable
+    rerun: Rerun | None
+    first_seconds: float
+    max_abs_diff: float
+    agrees: bool
+
+    def run(self) -> list[Any]:
+        return self.executable(*self.record.inputs)
 
 
 def eager_results(record: Record) -> Sequence[Any]:
@@ -31,63 +56,64 @@ def _replayer(record: Record) -> Replayer:
     return Replayer(record.replay.inputs, record.replay.steps, record.replay.results)
 
 
-def measure_row(
-    record: Record,
-    executable: Executable,
-    rerun: Rerun | None,
-    options: Options,
-    first_seconds: float,
-    largest: float,
-) -> Row:
-    """Measure one row. The executable has run once already, in `first_seconds`."""
-    program, run, inputs = record.program, executable.compiled.run, record.inputs
-    assert program is not None
-    jit_task = Task(lambda: wait(run(*inputs)), first_seconds=first_seconds)
-    objection = _objection(record, rerun, options)
-    method: Method = "python"
-    eager: Measurement | None = None
-    if rerun is not None and objection is None:
-        variables = dict.fromkeys(re.split(r"\W", value.name)[0] for value in program.outputs)
-        try:
-            with settings.unobserved(), uncounted(), rerun.prepared(list(variables)) as task:
-                jit, eager = measure([_under(executable, jit_task), task], options.budget)
-        except Exception as error:  # noqa: BLE001 (this is the user's code, which may work only once)
-            objection = f"the code raised {type(error).__name__} when run again ({first_line(error, 80)})"
-    if objection is not None:
-        method = "replay"
-        with settings.backstage(), settings.applied(program.settings):
-            tasks = [jit_task] if first_seconds > options.budget else [jit_task, _replayer(record).task()]
-            jit, eager, *_ = *measure(tasks, options.budget), None
-
-    is_comparable = method == "replay" or record.partial is None
-    return make_row(
-        signature=program.signature,
-        compiler=executable.compiler,
-        key=executable.key,
-        compile_s=executable.compile_seconds,
-        max_abs_diff=largest,
-        eager=eager,
-        jit=jit,
-        method=method,
-        is_comparable=is_comparable,
-        remark=" ".join(_remarks(record, options, objection, eager, is_comparable)),
-    )
+def measure_rows(contenders: Sequence[Contender], options: Options) -> list[Row]:
+    """A row for each, measured in turns within one budget. They must all have run under the same settings."""
+    if not contenders:
+        return []
+    objections = [_objection(contender, options) for contender in contenders]
+    try:
+        pairs = _measure(contenders, objections, options.budget)
+    except Exception as error:  # The user's code, which may work only once.
+        if all(objections):
+            raise
+        raised = f"the code raised {type(error).__name__} when run again ({first_line(error, 80)})"
+        objections = [objection or raised for objection in objections]
+        pairs = _measure(contenders, objections, options.budget)
+    dispatch = floor.dispatch_seconds()
+    described = zip(contenders, objections, pairs, strict=True)
+    return [_row(contender, objection, *pair, dispatch, options) for contender, objection, pair in described]
 
 
-def _under(executable: Executable, task: Task) -> Task:
-    """The user's Python runs under the notebook's settings, and the executable may need others."""
-    if settings.when_calling(settings.current()) == executable.settings:
-        return task
+def _measure(
+    contenders: Sequence[Contender], objections: Sequence[str | None], budget: float
+) -> list[tuple[Measurement, Measurement]]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(settings.unobserved())
+        stack.enter_context(uncounted())
+        if all(objections):
+            stack.enter_context(settings.backstage())
+            stack.enter_context(settings.applied(contenders[0].program.settings))
+        tasks = []
+        for contender, objection in zip(contenders, objections, strict=True):
+            if objection is None and contender.rerun is not None:
+                variables = dict.fromkeys(re.split(r"\W", value.name)[0] for value in contender.program.outputs)
+                eager = stack.enter_context(contender.rerun.prepared(list(variables)))
+            else:
+                # A replay is no faster than the executable, so if that is over the budget, it gives up at once.
+                eager = _replayer(contender.record).task(is_hopeless=contender.first_seconds > budget)
+            tasks += [_jit_task(contender), eager]
+        found = [result or _UNMEASURED for result in measure(tasks, budget)]
+    return list(zip(found[::2], found[1::2], strict=True))
 
-    def run() -> None:
-        with settings.applied(executable.settings):
-            task.run()
 
-    return Task(run, first_seconds=task.first_seconds)
+def _jit_task(contender: Contender) -> Task:
+    needed, run, inputs = contender.executable.settings, contender.executable.compiled.run, contender.record.inputs
+
+    def call() -> None:
+        wait(run(*inputs))
+
+    def call_with_settings() -> None:
+        with settings.applied(needed):
+            call()
+
+    # The user's Python runs under the notebook's settings, and the executable may need others.
+    is_same = settings.when_calling(settings.current()) == needed
+    return Task(call if is_same else call_with_settings, first_seconds=contender.first_seconds)
 
 
-def _objection(record: Record, rerun: Rerun | None, options: Options) -> str | None:
+def _objection(contender: Contender, options: Options) -> str | None:
     """Why the user's Python is not run again, if it is not."""
+    record, rerun = contender.record, contender.rerun
     if rerun is None:
         return "a block cannot run again"
     if (reason := rerun.objection()) is not None:
@@ -103,10 +129,50 @@ def _objection(record: Record, rerun: Rerun | None, options: Options) -> str | N
     return None
 
 
+def _row(
+    contender: Contender, objection: str | None, jit: Measurement, eager: Measurement, dispatch: float, options: Options
+) -> Row:
+    record, executable = contender.record, contender.executable
+    is_comparable = objection is not None or record.partial is None
+    trace = executable.trace_seconds if record.trace_seconds is None else record.trace_seconds
+    compiling = executable.compile_seconds + (trace - executable.trace_seconds)
+    # A replay is slower than eager code for some programs and faster for others, so it predicts nothing.
+    gain = eager.median - jit.median if is_comparable and objection is None else math.nan
+    flops, traffic = cost.flops(contender.program.ops), memory.traffic(executable)
+    return Row(
+        signature=contender.program.signature,
+        eager_s=eager.median,
+        jit_s=jit.median,
+        speedup=eager.median / jit.median if is_comparable else math.nan,
+        compile_s=compiling,
+        break_even=gain if math.isnan(gain) else float(math.ceil(compiling / gain)) if gain > 0 else math.inf,
+        max_abs_diff=contender.max_abs_diff,
+        eager_method="python" if objection is None else "replay",
+        compiler=executable.compiler,
+        eager_iqr_s=eager.iqr,
+        jit_iqr_s=jit.iqr,
+        eager_runs=eager.runs,
+        jit_runs=jit.runs,
+        trace_s=trace,
+        lower_s=executable.compile_seconds - executable.trace_seconds - executable.compiled.seconds,
+        backend_s=executable.compiled.seconds,
+        flops=flops,
+        # With no inputs, the compiler may have done the work ahead of time.
+        gflops=flops / jit.median / 1e9 if contender.program.inputs else math.nan,
+        traffic_bytes=math.nan if traffic is None else traffic[1],
+        peak_bytes=memory.peak(executable),
+        agrees=contender.agrees,
+        eager_compiles=eager.compiles,
+        dispatch_bound=jit.median < 2 * dispatch,
+        remark=" ".join(_remarks(record, options, objection, eager, is_comparable)),
+        key=executable.key,
+    )
+
+
 def _remarks(
-    record: Record, options: Options, objection: str | None, eager: Measurement | None, is_comparable: bool
+    record: Record, options: Options, objection: str | None, eager: Measurement, is_comparable: bool
 ) -> list[str]:
-    if eager is None:
+    if not eager.runs:
         return [f"Eager did not fit in {units.seconds(options.budget)}; raise --budget."]
     remarks = []
     if objection is not None:

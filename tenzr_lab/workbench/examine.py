@@ -1,13 +1,11 @@
-"""From a record to a report: compile, compare, time."""
+"""From a record to findings: compile, compare, time."""
 
 import dataclasses
-import math
-import os
 import time
 from typing import Any
 
 from tenzr_lab import compilers, units
-from tenzr_lab.analysis import agreement, notes
+from tenzr_lab.analysis import agreement, memory, notes
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.analysis.opbyop import OpByOp
 from tenzr_lab.cache.cache import Cache, entry_rows, get_cache, ledger_of
@@ -19,12 +17,12 @@ from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.measure import wait
 from tenzr_lab.timing.rerun import Rerun
-from tenzr_lab.timing.table import Tables
+from tenzr_lab.timing.table import Point, Tables
 from tenzr_lab.views.report import CacheState, Findings
-from tenzr_lab.workbench import benchmark, opbyop
+from tenzr_lab.workbench import benchmark, opbyop, profiling
+from tenzr_lab.workbench.benchmark import Contender
 from tenzr_lab.workbench.boundary import attempt
 from tenzr_lab.workbench.options import Options
-from tenzr_lab.workbench.report import Report, publish
 
 # Results that the cell showed one at a time and dropped, all of which the executable returns at once.
 _MAX_DROPPED_BYTES = 256 * 2**20
@@ -41,24 +39,51 @@ class Subject:
     """Runs with one origin share a timing table."""
     file: str
     rerun: Rerun | None = None
+    point: Point = ()
 
 
-def examine(record: Record, subject: Subject, options: Options, found: list[Note]) -> Report:
-    """Make the report. `found` has the notes so far. Nothing that goes wrong here raises, but Ctrl-C."""
+def timing_tables() -> Tables:
+    """They are kept with the cache, so that clearing it forgets them too."""
+    ledger = ledger_of(get_cache())
+    with ledger.lock:
+        return ledger.history.setdefault("timings", Tables())
+
+
+def examine(record: Record, subject: Subject, options: Options, found: list[Note]) -> Findings:
+    """Compile, compare and time. `found` has the notes so far. Nothing that goes wrong here raises, but Ctrl-C."""
+    findings, contender = assess(record, subject, options, found)
+    if findings.program is not None and findings.executable is not None and findings.lookup is not None:
+        tables = timing_tables()
+        # A row whose program has changed goes, even if no new one takes its place.
+        row = tables.take(subject.origin, findings.program.signature, options.compiler, subject.point)
+        row = row if row is not None and row.key == findings.executable.key else None
+        if contender is not None and options.time is not False and (row is None or options.time or options.has_budget):
+            with attempt("timing", found):
+                (row,) = benchmark.measure_rows([contender], options)
+        if row is not None:
+            if contender is not None:
+                row = dataclasses.replace(row, max_abs_diff=contender.max_abs_diff, agrees=contender.agrees)
+            row = dataclasses.replace(row, point=subject.point, signature=findings.program.signature)
+            tables.put(subject.origin, row)
+        if contender is not None and "profile" in options.show:
+            with attempt("profiling", found):
+                profile = profiling.measure(contender, options.budget, was_hit=findings.lookup.hit)
+                findings = dataclasses.replace(findings, profile=profile)
+        findings = dataclasses.replace(findings, rows=tables.rows(subject.origin), row=row)
+    return dataclasses.replace(findings, notes=tuple(found))
+
+
+def assess(record: Record, subject: Subject, options: Options, found: list[Note]) -> tuple[Findings, Contender | None]:
+    """Compile and compare. If there is nothing that can be timed, the last note says why."""
     found += map(notes.of_gap, record.gaps)
-    cache, findings = get_cache(), Findings(record.program, show=options.show)
-    if options.name is not None:
-        subject = dataclasses.replace(subject, name=options.name, origin=f"name {options.name}")
+    findings = Findings(record.program, show=options.show)
     if record.program is not None:
         with attempt("compiling", found):
-            findings = _compile(findings, record.program, subject, options, cache, found)
+            findings = _compile(findings, record.program, subject, options, get_cache(), found)
     if findings.executable is not None:
-        with ledger_of(cache).lock:
-            tables: Tables = ledger_of(cache).history.setdefault("timings", Tables())
         with attempt("running the executable", found):
-            findings = _run(findings, record, subject, options, tables, found)
-        findings = dataclasses.replace(findings, rows=tables.rows(subject.origin))
-    return publish(dataclasses.replace(findings, notes=tuple(found)))
+            return _run(findings, record, subject, options, found)
+    return findings, None
 
 
 def _compile(
@@ -76,19 +101,13 @@ def _compile(
 
 
 def _run(
-    findings: Findings, record: Record, subject: Subject, options: Options, tables: Tables, found: list[Note]
-) -> Findings:
+    findings: Findings, record: Record, subject: Subject, options: Options, found: list[Note]
+) -> tuple[Findings, Contender | None]:
     program, executable = findings.program, findings.executable
     assert program is not None and executable is not None
-    # A row whose program has changed goes, even if no new one takes its place.
-    row = tables.take(subject.origin, program.signature, executable.compiler)
-    if row is not None and row.key == executable.key:
-        tables.put(subject.origin, row)
-    else:
-        row = None
     if (obstacle := _obstacle(record, program, executable, options)) is not None:
         found.append(obstacle)
-        return findings
+        return findings, None
 
     with settings.backstage(), settings.applied(program.settings):
         start = time.perf_counter()
@@ -107,15 +126,9 @@ def _run(
         del eager
     found += notes.numerics(program, differences, subject.file)
     largest = max((difference.largest for difference in differences), default=0.0)
-    findings = dataclasses.replace(findings, agrees=all(d.agrees for d in differences), max_abs_diff=largest)
-
-    if row is not None:
-        tables.put(subject.origin, dataclasses.replace(row, max_abs_diff=largest))
-    if options.time is not False and (row is None or options.measure_again):
-        with attempt("timing", found):
-            row = benchmark.measure_row(record, executable, subject.rerun, options, first_seconds, largest)
-            tables.put(subject.origin, row)
-    return findings
+    agrees = all(difference.agrees for difference in differences)
+    contender = Contender(program, record, executable, subject.rerun, first_seconds, largest, agrees)
+    return dataclasses.replace(findings, agrees=agrees, max_abs_diff=largest), contender
 
 
 def _obstacle(record: Record, program: Program, executable: Executable, options: Options) -> Note | None:
@@ -137,14 +150,10 @@ def _obstacle(record: Record, program: Program, executable: Executable, options:
         message = f"results that were shown and dropped come to {units.size(dropped)}, over the limit of 256 MB"
         return Note("limit", None, f"{message}, {skipped}; name the results that matter with --only")
     needed = executable.compiled.costs.working_memory or 0
-    if executable.compiled.device.endswith("cpu") and needed > _physical_memory() / 2:
-        return Note("limit", None, f"it needs {units.size(needed)}, over half of this machine's memory, {skipped}")
+    if executable.compiled.device.endswith("cpu") and needed > memory.available() / 2:
+        return Note("limit", None, f"it needs {units.size(needed)}, over half of the memory available, {skipped}")
     return None
 
 
 def _is_deleted(data: Any) -> bool:
     return arrays.is_device_array(data) and data.is_deleted()
-
-
-def _physical_memory() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf

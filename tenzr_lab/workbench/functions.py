@@ -26,7 +26,7 @@ from tenzr_lab.timing.rerun import CallRerun
 from tenzr_lab.workbench import options as option_rules
 from tenzr_lab.workbench.boundary import attempt
 from tenzr_lab.workbench.examine import Subject, examine
-from tenzr_lab.workbench.report import Report
+from tenzr_lab.workbench.report import Report, publish
 
 
 def trace(
@@ -79,29 +79,44 @@ def explore(
     `trace` raises, and whatever `fn` raises while it is traced.
     """
     chosen = option_rules.parse(options, option_rules.FUNCTION_OPTIONS)
+    notes: list[Note] = []
+    record, subject = capture(fn, args, kwargs or {}, static_argnums, chosen, notes)
+    return publish(examine(record, subject, chosen, notes))
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    static_argnums: int | Sequence[int],
+    chosen: option_rules.Options,
+    notes: list[Note],
+) -> tuple[Record, Subject]:
+    """Trace a function, and where that has no effect, call it for its eager results."""
     static = tracing.static_positions(static_argnums, len(args))
     # Private copies of the containers, with JAX arrays in them: eager NumPy would compute something else.
     with settings.backstage():
         args = tuple(arg if index in static else jax.tree.map(_on_device, arg) for index, arg in enumerate(args))
-        kwargs = jax.tree.map(_on_device, dict(kwargs or {}))
+        kwargs = jax.tree.map(_on_device, dict(kwargs))
     rerun = CallRerun(fn, args, kwargs, force=chosen.time is True)
     traced = tracing.trace(fn, args, kwargs, static_argnums, mute=True)
-    program, notes = traced.program, list[Note]()
+    program = traced.program
     steps = [Step(jaxprs.without_donation(op.call), op.inputs, op.outputs) for op in program.ops]
     record = Record(
         program,
         gaps=[Gap("effect", None, "debug prints and callbacks are left out of the program")] if traced.muted else [],
         inputs=traced.inputs,
         replay=Replay(dict(zip(program.inputs, traced.inputs, strict=True)), steps, program.results),
+        trace_seconds=traced.seconds,
         acted=traced.acts or bool(program.effects),
     )
     may_call = rerun.objection() is None and (chosen.time or not record.acted)
     if may_call and not any(map(arrays.is_abstract, traced.inputs)):
         with attempt("running the function eagerly", notes):
             record = _with_eager_results(record, rerun)
-    name = tracing.function_name(fn)
+    name, origin = chosen.name or tracing.function_name(fn), chosen.origin or tracing.origin(fn)
     code = getattr(inspect.unwrap(fn), "__code__", None)
-    return examine(record, Subject(name, tracing.origin(fn), code.co_filename if code else "", rerun), chosen, notes)
+    return record, Subject(name, origin, code.co_filename if code else "", rerun)
 
 
 def _on_device(leaf: Any) -> Any:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tenzr_lab import compilers
+from tenzr_lab.units import listing
 
-VIEWS = ("program", "graph", "stablehlo", "hlo", "cache", "timings")
+VIEWS = ("program", "graph", "stablehlo", "hlo", "cache", "timings", "profile")
 DEFAULT_BUDGET = 1.0
 DEFAULT_MAX_OPS = 2000
 _DURATION = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(ms|s|m|min|)\s*")
@@ -26,9 +27,15 @@ class Options:
     time: bool | None = None
     """True re-runs the user's Python whatever it does; False measures nothing."""
     budget: float = DEFAULT_BUDGET
-    measure_again: bool = False
+    has_budget: bool = False
+    """Whether the budget was asked for."""
     eager: bool = False
     compiler: str = "xla"
+
+    @property
+    def origin(self) -> str | None:
+        """The origin that a label gives to a run."""
+        return self.name and f"name {self.name}"
 
 
 def parse(given: Mapping[str, Any], known: Iterable[str], defaults: Options = Options()) -> Options:
@@ -46,8 +53,7 @@ def parse(given: Mapping[str, Any], known: Iterable[str], defaults: Options = Op
         if values.get("time"):
             raise ValueError("time and no-time contradict each other; give one of them")
         values["time"] = False
-    again = values.get("time") is True or "budget" in values
-    return dataclasses.replace(defaults, **values, measure_again=again)
+    return dataclasses.replace(defaults, **values, has_budget="budget" in values)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -55,7 +61,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, choices, n=1) or [
         c for c in choices if len(word) > 3 and c.startswith(word)
     ]
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
+    return f"did you mean {close[0]}?" if close else f"choose from {listing(choices, 20)}"
 
 
 def duration(value: object) -> float:

@@ -16,16 +16,18 @@ from tenzr_lab.capture.record import Record
 from tenzr_lab.capture.recorder import Recorder
 from tenzr_lab.program.key import digest
 from tenzr_lab.timing.rerun import Cell, CellRerun, Rerun
+from tenzr_lab.timing.table import Point
 from tenzr_lab.units import clip
+from tenzr_lab.views.report import Findings
 from tenzr_lab.workbench import options as option_rules
 from tenzr_lab.workbench.boundary import attempt
 from tenzr_lab.workbench.examine import Subject, examine
 from tenzr_lab.workbench.options import Options
-from tenzr_lab.workbench.report import Report
+from tenzr_lab.workbench.report import Report, publish
 
 
 class Run:
-    """One run of some code. Make it just before, run the code inside `recording`, then ask for the `report`.
+    """One run of some code. Make it just before, run the code inside `recording`, then ask for the `findings`.
 
     Args:
         text: The code's source.
@@ -40,8 +42,10 @@ class Run:
         variables: Callable[[], Mapping[str, Any]],
         options: Options,
         cell: Cell | None = None,
+        point: Point = (),
     ) -> None:
         self._text, self._file, self._variables, self._options = text, file, variables, options
+        self._point = point
         self._notes: list[Note] = []
         self._rerun: Rerun | None = None
         known = names.Names()
@@ -60,13 +64,14 @@ class Run:
             self._release()
             raise
 
-    def report(self, value: Any = None) -> Report:
+    def findings(self, value: Any = None) -> Findings:
         """`value` is that of the code's last expression."""
         record = Record(None)
         try:
             with attempt("building the program", self._notes):
                 record = outputs.finish(self._recorder, self._text, self._variables(), self._options.only, value)
-            subject = Subject(_title(self._text), digest(self._text.strip()), self._file, self._rerun)
+            name = self._options.name or _title(self._text)
+            subject = Subject(name, origin_of(self._text, self._options), self._file, self._rerun, self._point)
             return examine(record, subject, self._options, self._notes)
         finally:
             self._release()
@@ -74,6 +79,11 @@ class Run:
     def _release(self) -> None:
         self._recorder.release()
         self._rerun = None
+
+
+def origin_of(text: str, options: Options) -> str:
+    """What runs that share a timing table have in common."""
+    return options.origin or digest(text.strip())
 
 
 def _title(text: str) -> str:
@@ -113,7 +123,7 @@ class record:
         (run, recording), self._active = self._active, None
         recording.__exit__(*error)
         if error[0] is None:
-            self.report = run.report()
+            self.report = publish(run.findings())
 
 
 def _block_text(frame: FrameType) -> str:

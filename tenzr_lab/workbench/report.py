@@ -14,8 +14,7 @@ from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.program import Program
-from tenzr_lab.timing.table import to_frame
-from tenzr_lab.views import html, text
+from tenzr_lab.views import frames, html, text
 from tenzr_lab.views.report import Findings, page
 from tenzr_lab.workbench.options import suggestion
 
@@ -61,7 +60,12 @@ class Report:
     @property
     def timings(self) -> pd.DataFrame:
         """A row per shape signature that this cell or label has been timed with."""
-        return to_frame(self._findings.rows)
+        return frames.displayable(self._findings.rows)
+
+    @property
+    def profile(self) -> pd.DataFrame | None:
+        """With `--show profile`, the measured time of each kernel, and its source lines."""
+        return None if self._findings.profile is None else self._findings.profile.to_frame()
 
     @property
     def op_by_op(self) -> pd.DataFrame | None:

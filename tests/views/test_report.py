@@ -44,7 +44,7 @@ def test_text_and_html_say_the_same(nb):
     text, page = str(report), Parsed(report.to_html())
     assert re.match(r"tenzr · MISS  first seen · compiled in .+ · 0 hits, 1 miss · .+, jax " + jax.__version__, text)
     assert re.search(r"2 ops → 1 kernel · memory traffic .+ → 32 B .* agrees with eager", text)
-    assert text.endswith("▸ Program   ▸ Graph   ▸ StableHLO   ▸ Optimised HLO   ▸ Cache")
+    assert text.endswith("▸ Program   ▸ Graph   ▸ StableHLO   ▸ Optimised HLO   ▸ Cache   ▸ Costs")
     assert set(text.split()) - set(page.text.split()) <= {"▸", "·"}
     assert report.stablehlo.strip().splitlines()[2] in page.text
     assert {"x", "tanh", "y"} <= set(labels(page.picture()))

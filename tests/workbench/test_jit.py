@@ -113,7 +113,7 @@ SCENARIOS = {
     "lower": lambda jit: (jit(jnp.sin).lower(X).compile()(X), jit(jnp.sin).eval_shape(X).shape),
     "bad argument": lambda jit: jit(lambda v: v)("text"),
     "unhashable static": lambda jit: jit(lambda v: v, static_argnums=0)([1]),
-    "branch on a tracer": lambda jit: jit(lambda v: v if v else v)(1.0),
+    "branch on a tracer": lambda jit: jit(lambda v: v if v else -v)(1.0),
     "two devices": lambda jit: jit(jnp.add)(*(jax.device_put(X, device) for device in DEVICES)),
     **{fn.__name__: fn for fn in (method, donation, signatures, settings, new_rule, ref, stale_until_cleared, nans)},
 }

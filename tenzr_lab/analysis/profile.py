@@ -1,0 +1,88 @@
+"""Measured time per kernel, attributed to source lines."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tenzr_lab.analysis import hlo
+from tenzr_lab.compat.sources import is_user_file
+from tenzr_lab.program.source import Source
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    seconds: float
+    """Per call of the executable, over all of this kernel's launches."""
+    launches: float
+    sources: tuple[Source, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    kernels: Sequence[Kernel]
+    """The slowest first."""
+    runs: int
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def by_source(self) -> list[Kernel]:
+        """Kernels from the same lines, added up. A kernel's time is never split between its lines."""
+        groups: dict[tuple[Source, ...], list[Kernel]] = defaultdict(list)
+        for kernel in self.kernels:
+            groups[kernel.sources].append(kernel)
+        totals = [
+            Kernel(str(len(group)), sum(k.seconds for k in group), sum(k.launches for k in group), sources)
+            for sources, group in groups.items()
+        ]
+        return sorted(totals, key=lambda kernel: -kernel.seconds)
+
+    def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        total = self.seconds or 1.0
+        rows = [
+            (
+                k.name,
+                k.seconds,
+                k.seconds / total,
+                k.launches,
+                tuple(s.line for s in k.sources),
+                "; ".join(map(str, k.sources)),
+            )
+            for k in self.kernels
+        ]
+        return pd.DataFrame(rows, columns=["kernel", "time_s", "share", "launches", "lines", "source"])
+
+
+def attribute(module: hlo.Module, events: Sequence[tuple[str, float]], runs: int) -> Profile:
+    """The event of a loop or a call spans those of the kernels in it, so only kernels count."""
+    times: dict[str, list[float]] = defaultdict(list)
+    for name, seconds in events:
+        times[name].append(seconds)
+    kernels = [
+        Kernel(step.name, sum(times[step.name]) / runs, len(times[step.name]) / runs, _sources(module, step))
+        for step in module.scheduled()
+        # XLA compiles a small loop whole, and then reports nothing from inside it.
+        if step.name in times and not any(inner.name in times for inner in module.inside(step))
+    ]
+    return Profile(sorted(kernels, key=lambda kernel: -kernel.seconds), runs)
+
+
+def _sources(module: hlo.Module, kernel: hlo.Instruction) -> tuple[Source, ...]:
+    found = set()
+    for step in (kernel, *module.inside(kernel)):
+        frames = (frame for frame in module.stack(step) if is_user_file(frame.file))
+        if step.opcode not in ("parameter", "constant") and (frame := next(frames, None)) is not None:
+            text = linecache.getline(frame.file, frame.line).strip()
+            found.add(Source(frame.file, frame.line, frame.function.rpartition(".")[2], text))
+    return tuple(sorted(found, key=lambda source: (source.file, source.line, source.function)))

@@ -1,0 +1,74 @@
+"""Which of the functions within a cell's reach read certain notebook variables."""
+
+import dis
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from tenzr_lab.capture import names
+from tenzr_lab.compat import arrays, sources, wrappers
+
+_MAX_OBJECTS = 50_000
+_LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
+
+
+def read_from_before(code: types.CodeType) -> set[str]:
+    """The variables whose values from before the cell it may read."""
+    first: dict[str, bool] = {}
+    for step in dis.get_instructions(code):
+        if step.opname in (*_LOADS, "STORE_NAME"):
+            first.setdefault(step.argval, step.opname in _LOADS)
+    return {name for name in _globals_read(code) if first.get(name, True)}
+
+
+def variables_read(value: Any, namespace: Mapping[str, Any], among: Collection[str]) -> set[str]:
+    """Which of these variables a function can read, itself or through what it can call."""
+    functions = (found for _, found in _reachable([("", value)], namespace) if _is_helper(found, namespace))
+    return {name for function in functions for name in _globals_read(function.__code__) if name in among}
+
+
+def frozen_reader(
+    roots: list[tuple[str, Any]], namespace: Mapping[str, Any], among: Collection[str]
+) -> tuple[str, str] | None:
+    """A jitted function within reach that reads one of these variables, and the variable."""
+    for path, value in _reachable(roots, namespace):
+        if wrappers.keeps_its_trace(value) and (read := variables_read(value, namespace, among)):
+            return path, min(read)
+    return None
+
+
+def _is_helper(value: Any, namespace: Mapping[str, Any]) -> bool:
+    return type(value) is types.FunctionType and value.__globals__ is namespace
+
+
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in _LOADS)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _globals_read(inner)
+
+
+def _reachable(roots: list[tuple[str, Any]], namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    queue, seen = list(roots), set()
+    for path, value in queue:
+        if id(value) in seen or arrays.is_device_array(value):
+            continue
+        seen.add(id(value))
+        yield path, value
+        if len(queue) < _MAX_OBJECTS:
+            queue += _neighbours(path, value, namespace)
+
+
+def _neighbours(path: str, value: Any, namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if (inside := wrappers.wrapped_functions(value)) is not None:
+        return [(path, function) for function in inside]
+    if kind is types.FunctionType:
+        read = set(_globals_read(value.__code__))
+        used = names.variables_used_by(value) or []
+        is_attribute = set(value.__code__.co_names) - read if sources.is_user_file(value.__code__.co_filename) else ()
+        return [(name or path, item) for name, item in used if name not in is_attribute]
+    if issubclass(kind, type):
+        own = [base for base in value.__mro__ if vars(base).get("__module__") == namespace.get("__name__")]
+        return [(f"{base.__name__}.{name}", member) for base in own for name, member in vars(base).items()]
+    return [(path, kind), *((path + step, child) for step, child in names.children(value))]

@@ -1,0 +1,196 @@
+"""`--sweep` and `--input`: running a cell again at each point, and leaving the notebook as its real run left it."""
+
+import copy
+import dataclasses
+import functools
+import math
+import types
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tenzr_lab import units
+from tenzr_lab.analysis import memory
+from tenzr_lab.analysis.notes import Note
+from tenzr_lab.capture import dependence
+from tenzr_lab.compat import arrays, settings
+from tenzr_lab.errors import LimitError, first_line
+from tenzr_lab.timing.purity import assigned_names
+from tenzr_lab.timing.rerun import Cell
+from tenzr_lab.timing.table import Point, Row
+from tenzr_lab.views.report import Findings
+from tenzr_lab.workbench import axes, pacing, resize
+from tenzr_lab.workbench.examine import timing_tables
+from tenzr_lab.workbench.options import Options, suggestion
+from tenzr_lab.workbench.recording import Run, origin_of
+
+
+class CellSweep:
+    """Make it before the cell's real run.
+
+    Raises:
+        ValueError, LimitError: the sweep cannot work.
+    """
+
+    def __init__(
+        self, cell: Cell, text: str, swept: Sequence[axes.Axis], inputs: Sequence[resize.InputSpec], options: Options
+    ) -> None:
+        if options.time is False:
+            raise ValueError("a sweep is for measuring, so it cannot go with --no-time")
+        self._cell, self._text, self._inputs, self._options = cell, text, inputs, options
+        self._before = dict(cell.locals)
+        self._code = cell.compile(cell.tree, cell.file, "exec")
+        self._points = axes.grid(swept)
+        self._variables = [axis.name for axis in swept if axis.name in self._before]
+        self._check_axes([axis.name for axis in swept])
+        for spec in inputs:
+            self._check_input(spec, {axis.name for axis in swept})
+        self._check_helpers()
+        self.interrupted = False
+        self.first_options = dataclasses.replace(options, budget=pacing.share(options, len(self._points) + 1))
+        """For the real run, which has a share of the budget too."""
+
+    def _changed(self) -> list[str]:
+        return [*self._variables, *(spec.name for spec in self._inputs)]
+
+    def _check_axes(self, names: Sequence[str]) -> None:
+        in_shapes = {name for spec in self._inputs for name in spec.names()}
+        overwritten = assigned_names(self._code) - dependence.read_from_before(self._code)
+        for name in (*(name for name in names if name not in in_shapes), *(spec.name for spec in self._inputs)):
+            if name in overwritten:
+                raise ValueError(f"the cell sets {name} itself, which would undo the sweep; set it in an earlier cell")
+            if name not in self._before:
+                known = [key for key in self._before if key.isidentifier() and not key.startswith("_")]
+                use = " and no --input uses it" if name in names else ""
+                raise ValueError(f"{name} is not a notebook variable{use}; {suggestion(name, known)}")
+
+    def _check_input(self, spec: resize.InputSpec, swept: set[str]) -> None:
+        array = self._before[spec.name]
+        if not (arrays.is_device_array(array) and not array.is_deleted()) and not isinstance(array, np.ndarray):
+            raise ValueError(f"--input resizes arrays, and {spec.name} is a {type(array).__name__}")
+        if array.size == 0:
+            raise ValueError(f"{spec.name} is empty, so there are no values to resize it with")
+        if self._changed().count(spec.name) > 1:
+            raise ValueError(f"{spec.name} is given twice; use one --input for it")
+        if unknown := spec.names() - swept - self._before.keys():
+            raise ValueError(f"--input {spec.name} uses {min(unknown)}, which is not a dtype, an axis or a variable")
+        available = memory.available()
+        for point in self._points:
+            shape, dtype = spec.resolve(ChainMap(dict(point), self._before), array.dtype)
+            if (needed := math.prod(shape) * dtype.itemsize) > available:
+                sizes = f"{units.size(needed)}, over the limit of {units.size(available)} of memory available"
+                raise LimitError(f"{spec.name} with the shape {list(shape)} would take {sizes}")
+
+    def _check_helpers(self) -> None:
+        roots = [
+            (name, self._before[name])
+            for name in sorted(dependence.read_from_before(self._code))
+            if name in self._before
+        ]
+        if (found := dependence.frozen_reader(roots, self._cell.globals, self._changed())) is not None:
+            helper, name = found
+            raise ValueError(
+                f"{helper} is jitted and reads {name}, so it would keep the value that it was first traced with; "
+                f"pass {name} to it as an argument (static, if it is a size)"
+            )
+
+    def run(self, real: Findings, *, progress: bool) -> Findings:
+        """Add the sweep's rows to the real run's findings. On Ctrl-C, `interrupted` is set and the rows so far stay."""
+        namespace, after = self._cell.locals, dict(self._cell.locals)
+        origin, rows = origin_of(self._text, self._options), list[Row]()
+        try:
+            try:
+                with pacing.paced(self._points, self._options, progress=progress) as points:
+                    for point, has_time in points:
+                        row = self._row(point) if has_time else Row(error=pacing.spent(self._options), point=point)
+                        rows.append(
+                            dataclasses.replace(
+                                row, variant=self._options.name or "cell", compiler=self._options.compiler
+                            )
+                        )
+                        timing_tables().put(origin, rows[-1])
+            finally:
+                _replace_all(namespace, after)
+        except KeyboardInterrupt:
+            _replace_all(namespace, after)  # Again, in case it came during the first time.
+            self.interrupted = True
+        return dataclasses.replace(
+            real, rows=timing_tables().rows(origin), swept=rows, notes=(*real.notes, *self._notes(rows))
+        )
+
+    def _notes(self, rows: Sequence[Row]) -> list[Note]:
+        found = []
+        if self.interrupted:
+            found.append(
+                Note("limit", None, f"the sweep was interrupted after {len(rows)} of {len(self._points)} points")
+            )
+        if wrong := [row for row in rows if row.agrees is False]:
+            found.append(
+                Note("numerics", None, f"compiled and eager results disagree at {units.count(len(wrong), 'point')}")
+            )
+        if len(rows) > 1 and len({row.key for row in rows}) == 1 and rows[0].key:
+            message = (
+                "every point gave the same program; the cell's arrays were made before it, so resize them with --input"
+            )
+            found.append(Note("unrecorded", None, message))
+        return found
+
+    def _row(self, point: Point) -> Row:
+        cell = self._cell
+        try:
+            with cell.muted(), settings.unobserved():
+                _replace_all(cell.locals, self._before | self._bindings(point))
+                variables = ChainMap(cell.locals, cell.globals)
+                options = dataclasses.replace(self.first_options, show=(), eager=False)
+                run = Run(self._text, cell.file, lambda: variables, options, cell, point)
+                with run.recording():
+                    exec(self._code, cell.globals, cell.locals)
+                found = run.findings()
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's code, at a point where it may not work)
+            return Row(error=f"{type(error).__name__}: {first_line(error)}", point=point)
+        if found.row is not None:
+            return found.row
+        problem = str(found.notes[-1]) if found.notes else "no array operation ran"
+        return Row(signature=found.program.signature if found.program else "", error=problem, point=point)
+
+    def _bindings(self, point: Point) -> dict[str, Any]:
+        bindings = {name: axes.bound(value) for name, value in point if name in self._variables}
+        for spec in self._inputs:
+            array = self._before[spec.name]
+            bindings[spec.name] = resize.resample(
+                array, *spec.resolve(ChainMap(dict(point), self._before), array.dtype)
+            )
+        # `jit`, `scan` and their kin remember a function's trace. A copy neither uses that nor spoils it.
+        for name in self._readers:
+            bindings[name] = _copy(self._before[name])
+        return bindings
+
+    @functools.cached_property
+    def _readers(self) -> list[str]:
+        functions = (
+            name for name, value in self._before.items() if type(value) in (types.FunctionType, functools.partial)
+        )
+        return [
+            name
+            for name in functions
+            if dependence.variables_read(self._before[name], self._cell.globals, self._changed())
+        ]
+
+
+def _copy(function: Any) -> Any:
+    if type(function) is not types.FunctionType:
+        return copy.copy(function)
+    new = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    new.__kwdefaults__ = function.__kwdefaults__
+    vars(new).update(vars(function))
+    return new
+
+
+def _replace_all(namespace: dict[str, Any], values: dict[str, Any]) -> None:
+    namespace.update(values)
+    for name in namespace.keys() - values.keys():
+        del namespace[name]
