@@ -53,9 +53,7 @@ def careful(fn: Callable[..., object], args: list[object]) -> float:
 def main() -> int:
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     shell.run_cell("%load_ext tenzr_lab" + SETUP).raise_error()
-    print(
-        f"jax {jax.__version__}, {jax.devices()[0].device_kind}; reported / timeit, median of {ROUNDS} interleaved rounds"
-    )
+    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}; reported / timeit, median of {ROUNDS} rounds")
     worst = 0.0
     for title, (name, arguments) in CASES.items():
         fn, args = shell.user_ns[name], [shell.user_ns[argument] for argument in arguments]

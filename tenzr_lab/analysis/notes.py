@@ -5,9 +5,12 @@ import math
 import traceback
 from collections.abc import Sequence
 
+import numpy as np
+
 from tenzr_lab.analysis.agreement import Difference
 from tenzr_lab.capture.record import Gap
 from tenzr_lab.errors import first_line
+from tenzr_lab.program.ir import Constant, bodies_in
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.source import innermost
 from tenzr_lab.units import listing
@@ -62,9 +65,12 @@ def numerics(program: Program, differences: Sequence[Difference], file: str) -> 
 
     producer = next((op for op in program.ops if program.results[wrong[0]] in op.outputs), None)
     source = None if producer is None else innermost(producer.traceback, file)
-    message = (
-        f"compiled and eager results disagree: {listing([says(index) for index in wrong])}. The compiler fuses "
-        "and reorders arithmetic; avoid cancellation and overflow, or use a wider dtype. "
-        "Your variables hold the eager results"
-    )
+    cause = "The compiler fuses and reorders arithmetic; avoid cancellation and overflow, or use a wider dtype."
+    ops = (*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops))
+    if any(
+        isinstance(a, Constant) and a.aval.shape and isinstance(a.data, np.ndarray) for op in ops for a in op.inputs
+    ):
+        cause += " Or a NumPy array that a jitted function closes over has changed since JAX compiled that."
+    found = listing([says(index) for index in wrong])
+    message = f"compiled and eager results disagree: {found}. {cause} Your variables hold the eager results"
     return [Note("numerics", None if source is None else source.line, message)]

@@ -30,6 +30,8 @@ class InputOutline(NamedTuple):
 
 class OpOutline(NamedTuple):
     name: str
+    """The same for every call, since what a function is called is not in the key."""
+    label: str
     where: str
     digest: str
     has_bodies: bool
@@ -47,7 +49,13 @@ class Outline:
     """JAX's settings, the compiler and its options."""
     inputs: tuple[InputOutline, ...]
     ops: tuple[OpOutline, ...]
+    """The program's own ops, then those of its functions and loops."""
+    own_ops: int
     outputs: tuple[str, ...]
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset((*(item.name for item in self.inputs), *self.outputs))
 
     @functools.cached_property
     def op_counts(self) -> Counter[str]:
@@ -68,6 +76,7 @@ def outline(program: Program, origin: str, compiling: Mapping[str, Any]) -> Outl
         {name: _fact(value) for name, value in (*program.settings, *compiling.items(), *asked.items())},
         tuple(map(_input, program.inputs)),
         tuple(map(_op, ops)),
+        len(program.ops),
         tuple(value.name for value in program.outputs),
     )
 
@@ -95,6 +104,7 @@ def _input(value: Value) -> InputOutline:
 def _op(op: Op) -> OpOutline:
     return OpOutline(
         name="call" if op.is_call else op.name,
+        label=text.title(op.operator.bodies[0]) if op.is_call else op.name,
         where="" if op.source is None else f" ({op.source})",
         digest=op.operator.digest,
         has_bodies=bool(op.operator.bodies),

@@ -1,6 +1,7 @@
 """Why a lookup missed: how it differs from the closest earlier one, in the user's names."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tenzr_lab.cache.outline import Fact, InputOutline, OpOutline, Outline
@@ -25,7 +26,11 @@ def explain(new: Outline, earlier: Sequence[Outline]) -> str:
 def _likeness(old: Outline, new: Outline) -> float:
     total = len(old.ops) + len(new.ops)
     shared = 2 * (old.op_counts & new.op_counts).total() / total if total else 1.0
-    return shared + (1.0 if new.origin and old.origin == new.origin else 0.0)
+    if new.origin and old.origin == new.origin:
+        return shared + 1.0
+    if old.names == new.names and abs(old.own_ops - new.own_ops) <= 1:
+        return max(shared, _RELATED) + 0.01  # An edited cell.
+    return 0.0 if len(old.inputs) != len(new.inputs) and old.names.isdisjoint(new.names) else shared
 
 
 def _differences(old: Outline, new: Outline) -> list[str]:
@@ -35,8 +40,12 @@ def _differences(old: Outline, new: Outline) -> list[str]:
     if [op.name for op in old.ops] != [op.name for op in new.ops]:
         # A new dtype or setting brings its own casts, which are no news.
         is_consequence = found and new.origin and old.origin == new.origin and len(old.inputs) == len(new.inputs)
-        found += [] if is_consequence else _op_changes(old.ops, new.ops)
-    elif not found:
+        own = _op_changes(old.ops[: old.own_ops], new.ops[: new.own_ops])
+        found += [] if is_consequence else own or _op_changes(old.ops, new.ops)
+    elif found:
+        # A size that changed brings new whole numbers, such as the divisor of a mean. Other literals are news.
+        found += [change for pair in zip(old.ops, new.ops, strict=True) for change in _fraction_changes(*pair)]
+    else:
         found += [change for pair in zip(old.ops, new.ops, strict=True) for change in _detail_changes(*pair)]
         # A new shape on one line changes every result after it. Only the first is a cause.
         found += [] if found else list(_result_changes(old.ops, new.ops))[:1]
@@ -82,7 +91,7 @@ def _op_changes(old: Sequence[OpOutline], new: Sequence[OpOutline]) -> list[str]
     matcher = difflib.SequenceMatcher(None, [op.name for op in old], [op.name for op in new], autojunk=False)
     changes = []
     for tag, i, j, k, m in matcher.get_opcodes():
-        gone, come = (listing([op.name for op in ops]) for ops in (old[i:j], new[k:m]))
+        gone, come = (listing([op.label for op in ops]) for ops in (old[i:j], new[k:m]))
         if tag == "replace":
             changes.append(f"op {gone} → {come}{new[k].where}")
         elif tag == "insert":
@@ -113,7 +122,14 @@ def _detail_changes(old: OpOutline, new: OpOutline) -> Iterator[str]:
                 yield f"{new.name} {name}: {was} → {now}{new.where}"
 
 
+def _fraction_changes(old: OpOutline, new: OpOutline) -> Iterator[str]:
+    for before, after in zip(old.constants, new.constants, strict=False):
+        is_fraction = any(re.search(r"\.[0-9]*[1-9]|e-", fact.text) for fact in (before, after))
+        if before.text != after.text and old.result[:3] == new.result[:3] and is_fraction:
+            yield f"literal {before.text} → {after.text}{new.where}"
+
+
 def _result_changes(old: Sequence[OpOutline], new: Sequence[OpOutline]) -> Iterator[str]:
     for before, after in zip(old, new, strict=True):
         if before.result != after.result:
-            yield f"result of {after.name}: {before.result} → {after.result}{after.where}"
+            yield f"result of {after.label}: {before.result} → {after.result}{after.where}"

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tenzr_lab.capture import names
 from tenzr_lab.capture.inputs import Input
 from tenzr_lab.capture.liveness import Result
@@ -53,7 +55,7 @@ def finish(
     public = {
         i.value: Value(name, i.value.aval, i.value.placement) for i, name in zip(inputs, input_names, strict=True)
     }
-    outputs = [(name or by_line(result.source), atom) for (result, name), atom in zip(chosen, atoms, strict=True)]
+    outputs = list(zip(distinct([name or by_line(result.source) for result, name in chosen]), atoms, strict=True))
     partial = recorder.partial
     if len(steps) < len(needed_for([result.value for result, _ in everything], recorder.steps)):
         partial = partial or "--only keeps part of the work"
@@ -71,6 +73,7 @@ def finish(
         replay=Replay({item.value: item.data for item in (*inputs, *others)}, steps, results),
         partial=partial,
         acted=recorder.acted,
+        makes_host_inputs=any(item.name is None and isinstance(item.data, np.ndarray) for item in inputs),
         warm_seconds=max(0.0, recorder.warm_seconds) + time.perf_counter() - start,
     )
 

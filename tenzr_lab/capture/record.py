@@ -41,6 +41,8 @@ class Record:
     """Why the program is less than all the array work that the code did, if it is."""
     acted: bool = False
     """Whether an op had an effect or donated an array."""
+    makes_host_inputs: bool = False
+    """Whether the code itself made one of the inputs, as a NumPy array."""
     trace_seconds: float | None = None
     """For a function, how long tracing it took."""
     warm_seconds: float = 0.0

@@ -48,7 +48,7 @@ class Invocation:
 def invocation(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
     """Trace through JAX's own caches, so that the function is traced exactly when `jax.jit` would trace it."""
     traced, arguments = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
-    call = jaxprs.Call(pjit.jit_p, traced.params, jaxprs.current_context())
+    call = jaxprs.current_call(pjit.jit_p, traced.params)
     return Invocation(call, arguments, traced.arg_names or ("",) * len(arguments), traced.out_tree)
 
 

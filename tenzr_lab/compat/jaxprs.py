@@ -3,6 +3,7 @@
 In jax 0.10 a `ClosedJaxpr` pairs a `Jaxpr` with its constants; in 0.12 they are one class.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,17 +39,27 @@ class Call(NamedTuple):
     primitive: Any
     params: Mapping[str, Any]
     context: Any
+    was_in_context: bool = False
+    """In 0.10, being inside an equation's context, even one with the usual settings, is part of the key of
+    JAX's caches. A replay must do as the real call did, or warm ops compile again."""
 
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Run the primitive, or stage it if a trace is current."""
         params = self.primitive.get_bind_params(self.params)
-        with self.context.manager:
+        is_needed = self.was_in_context or self.context is not current_context()
+        with self.context.manager if is_needed else contextlib.nullcontext():
             results = self.primitive.bind(*args, **params)
         return results if self.primitive.multiple_results else (results,)
 
 
 def current_context() -> Any:
     return core.JaxprEqnContext()
+
+
+def current_call(primitive: Any, params: Mapping[str, Any]) -> Call:
+    """A call under the settings now in force."""
+    mesh = getattr(core.config, "abstract_mesh_context_manager", None)
+    return Call(primitive, params, current_context(), mesh is not None and mesh.value is not None)
 
 
 def context_settings(context: Any) -> dict[str, Any]:

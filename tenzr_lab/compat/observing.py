@@ -17,7 +17,7 @@ from jax._src.array import ArrayImpl
 from jax._src.random import prng
 
 from tenzr_lab.compat.dispatch import checks_nans
-from tenzr_lab.compat.jaxprs import Call, current_context
+from tenzr_lab.compat.jaxprs import Call, current_call
 
 
 class Observer(Protocol):
@@ -59,7 +59,7 @@ class _Recorder(core.Trace):
             else:
                 results = core.eval_trace.process_primitive(primitive, args, params)
             for observer in self.observers:
-                call = Call(primitive, params, current_context())
+                call = current_call(primitive, params)
                 observer.executed(call, args, results if primitive.multiple_results else [results])
         return results
 

@@ -26,7 +26,7 @@ _TRANSFORMED = frozenset(
 def wrapped_functions(value: Any) -> list[Any] | None:
     """Every function that a transformed function can call, or None if `value` is not one."""
     kind = type(value)
-    if kind is _JITTED:
+    if kind is _JITTED and hasattr(value, "_fun"):
         return [value._fun]
     if kind is jax.custom_jvp:
         return [value.fun, value.jvp]

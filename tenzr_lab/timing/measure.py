@@ -12,6 +12,7 @@ import jax
 from tenzr_lab.compat import arrays, monitoring
 
 _ROUNDS = 21
+_COLD_START = 0.1  # An executable's first call can be 100 times its second, but only by about this many seconds.
 _SHARE = 0.5  # Of the budget, planned for samples. The rest absorbs warming up and a busy machine.
 
 
@@ -70,8 +71,10 @@ def measure(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
         samplers = [_Sampler(task, compiles) for task in tasks]
         for sampler in samplers:
             sampler.warm_up(time.perf_counter() + budget)
+        # One task's slow first call must not leave the others with only their cold ones.
+        deadline = max(deadline, time.perf_counter() + budget * _SHARE)
         for sampler in samplers:
-            sampler.calibrate(target, deadline)
+            sampler.calibrate(target, budget, deadline)
         for _ in range(_ROUNDS):
             for sampler in samplers:
                 sampler.sample(deadline)
@@ -107,8 +110,10 @@ class _Sampler:
         if self._compiles.count == count:
             self._fallback = [(elapsed, 1, 0)]
 
-    def calibrate(self, target: float, deadline: float) -> None:
+    def calibrate(self, target: float, budget: float, deadline: float) -> None:
         """Find how many calls fill a sample, so that the clock's resolution does not matter."""
+        if self._task.first_seconds is not None and self._seconds <= max(budget, _COLD_START):
+            self._fallback = [self._time()]
         while self._seconds < target and self._fits(deadline):
             self._fallback = [self._time()]
             if self._seconds * self._number >= target / 4:

@@ -164,13 +164,19 @@ def _row(
         agrees=contender.agrees,
         eager_compiles=eager.compiles,
         dispatch_bound=jit.median < 2 * dispatch,
-        remark=" ".join(_remarks(record, options, objection, eager, is_comparable)),
+        remark=" ".join(_remarks(record, options, objection, jit, eager, is_comparable)),
         key=executable.key,
     )
 
 
+def _is_mostly_python(record: Record, jit: Measurement, eager: Measurement) -> bool:
+    """Whether eager took longer than fusion and JAX's dispatch, even under `grad`, could explain."""
+    steps = len(record.replay.steps) if record.replay is not None else 0
+    return not eager.compiles and eager.median > 20 * jit.median + 2e-3 * (steps + 1)
+
+
 def _remarks(
-    record: Record, options: Options, objection: str | None, eager: Measurement, is_comparable: bool
+    record: Record, options: Options, objection: str | None, jit: Measurement, eager: Measurement, is_comparable: bool
 ) -> list[str]:
     if not eager.runs:
         return [f"Eager did not fit in {units.seconds(options.budget)}; raise --budget."]
@@ -179,7 +185,9 @@ def _remarks(
         remarks.append(
             f"Eager is a replay of the recorded ops, which can be slower or faster than your code: {objection}."
         )
-    elif options.time:
+    elif record.makes_host_inputs:
+        remarks.append("Eager includes making the NumPy inputs, which JIT is handed ready.")
+    elif options.time or _is_mostly_python(record, jit, eager):
         remarks.append("Eager is all of your Python, with any work that is not array operations.")
     if not is_comparable:
         remarks.append(f"There is no speed-up, since {record.partial}.")

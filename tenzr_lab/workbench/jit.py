@@ -147,6 +147,9 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __deepcopy__(self, memo: object) -> "Jitted":
+        return self  # As for any function.
+
     def __repr__(self) -> str:
         return f"<tz.jit of {self._name}>"
 

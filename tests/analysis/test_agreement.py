@@ -59,3 +59,8 @@ def test_a_disagreement_is_reported_and_the_notebook_keeps_eager_values(nb):
 
 def test_a_program_with_no_inputs_is_pointed_out(nb):
     assert kinds(nb.tenzr("y = jnp.ones(5).sum()")) == {"no-inputs"}
+
+
+def test_a_changed_numpy_closure_is_named_as_a_cause(nb):
+    nb.run("a = np.ones(4, 'f')\nf = jax.jit(lambda v: v * a)\nf(x)\na[:] = 5")
+    assert "NumPy array that a jitted function closes over" in nb.tenzr("y = f(x)").notes[0].message

@@ -233,3 +233,24 @@ def test_programs_with_one_key_give_one_result_and_renaming_keeps_the_key(seed):
     shared = [(a, b) for (one, a), (other, b) in itertools.combinations(results, 2) if one == other]
     assert shared
     assert all(a == b for a, b in shared)
+
+
+@pytest.mark.parametrize(
+    ("first", "between", "second", "reason"),
+    [
+        (
+            "y = (x * 0.25).mean()",
+            "x = jnp.ones(8)",
+            "y = (x * 0.75).mean()",
+            "x: f32[4] → f32[8]; literal 0.25 → 0.75 (line 1)",
+        ),
+        ("y = jnp.sin(x)", "", "y = jnp.cos(x)", "op sin → cos (line 1)"),
+        ("y = x @ w", "c = x + 2", "z = c @ c", "first seen"),
+        ("y = jax.nn.relu(x) + 1", "", "y = jnp.maximum(x, 0) + 1", "op relu → max (line 1)"),
+    ],
+)
+def test_the_reason_after_an_edit(nb, first, between, second, reason):
+    nb.run("w = x + 1")
+    nb.tenzr(first)
+    nb.run(between)
+    assert nb.tenzr(second).lookup.reason == reason

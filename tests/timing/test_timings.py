@@ -4,6 +4,7 @@ import time
 import pytest
 
 import tenzr_lab as tz
+from tenzr_lab.compat.monitoring import counting_compiles
 from tenzr_lab.timing.measure import OutOfTime, Task, measure
 from tests.support.shell import kinds
 
@@ -123,3 +124,21 @@ def test_a_first_call_that_gives_up_is_unknown():
         raise OutOfTime
 
     assert measure([Task(pytest.fail, first=give_up)], budget=0.01) == [None]
+
+
+def test_replaying_a_warm_cell_compiles_nothing(nb):
+    nb.run("log = []\nf = jax.grad(lambda v: jax.nn.gelu(v - v.mean()).sum())\nf(x)")
+    nb.timed("log.append(x + 1)")
+    with counting_compiles() as compiles:
+        row = nb.timed("log.append(f(x))")
+    assert (row.eager_method, compiles.count) == ("replay", 0)
+
+
+def test_a_slow_eager_side_does_not_leave_jit_with_its_cold_call():
+    jit, _ = measure([Task(lambda: None, first_seconds=0.09), Task(lambda: time.sleep(0.05))], budget=0.01)
+    assert jit.median != 0.09
+
+
+def test_numpy_work_in_the_eager_time_is_pointed_out(nb):
+    nb.run("a = np.ones((4, 4))")
+    assert "making the NumPy inputs" in nb.timed("y = x * (a @ a)[0]").remark

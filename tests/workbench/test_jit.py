@@ -1,6 +1,7 @@
 """`jax.jit` is the oracle."""
 
 import contextlib
+import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -184,3 +185,7 @@ def test_a_cell_records_it_and_timing_runs_do_not_count(nb):
     report = nb.tenzr("y = f(x) + 1", "--time --budget 50ms")
     assert (names(report.program.ops), report.agrees) == (["f", "add"], True)
     assert nb.ns["mine"].stats().hits == 2
+
+
+def test_an_object_that_holds_it_can_be_copied():
+    assert copy.deepcopy({"f": tz.jit(jnp.negative)})["f"](X).tolist() == [0, -1, -2, -3]
