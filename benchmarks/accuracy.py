@@ -14,7 +14,7 @@ from traitlets.config import Config
 
 import tenzr_lab as tz
 
-ROUNDS = 5
+ROUNDS = 9
 SETUP = """
 import jax, jax.numpy as jnp
 def chain(v):

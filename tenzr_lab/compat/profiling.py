@@ -21,18 +21,21 @@ def kernel_events(run: Callable[[], object], module: str) -> list[tuple[str, flo
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # jaxlib's iterator types have no `__module__`.
         spans = _spans([line for profile in profiles for plane in profile.planes for line in plane.lines], module)
-    # One launch can give several events, nested or on several threads. Those that overlap are one.
+    # One launch can give several events: overlapping, or one after another, as for a sort and its copy.
     launches: list[list[Any]] = []
-    for name, start, end in sorted(spans):
-        if launches and launches[-1][0] == name and start < launches[-1][2]:
-            launches[-1][2] = max(launches[-1][2], end)
+    latest: dict[tuple[str, Any], list[Any]] = {}
+    for start, end, name, call in sorted(spans, key=lambda span: span[:2]):
+        launch = latest.get((name, call))
+        if launch is not None and (start < launch[2] or launch is launches[-1]):
+            launch[2] = max(launch[2], end)
         else:
             launches.append([name, start, end])
+            latest[name, call] = launches[-1]
     return [(name, (end - start) / 1e9) for name, start, end in launches]
 
 
-def _spans(threads: list[Any], module: str) -> list[tuple[str, float, float]]:
-    """The name, start and end of each kernel's events.
+def _spans(threads: list[Any], module: str) -> list[tuple[float, float, str, Any]]:
+    """The start, end and name of each kernel's events, and which call of the executable they are from.
 
     On CPU, a kernel that hands its work to other threads has an event that ends early, and a later mark for
     its real end. The thread that makes the mark first runs the kernels that were waiting, so the work was
@@ -45,14 +48,14 @@ def _spans(threads: list[Any], module: str) -> list[tuple[str, float, float]]:
             stats = dict(event.stats)
             if "hlo_op" in stats and stats.get("hlo_module") == module:
                 here.append((event.start_ns, stats["hlo_op"]))
-                started.append((stats["hlo_op"], event.start_ns, event.start_ns + event.duration_ns, stats.get("_p")))
+                started.append((stats, event.start_ns, event.start_ns + event.duration_ns))
             elif event.name.startswith("end: ") and "_c" in stats:
                 marks[stats["_c"]] = event.start_ns, here
         here.sort()
     spans = []
-    for name, start, end, link in started:
-        mark, kernels = marks.get(link, (end, []))
+    for stats, start, end in started:
+        name, (mark, kernels) = stats["hlo_op"], marks.get(stats.get("_p"), (end, []))
         later = (kernels[index] for index in range(bisect.bisect(kernels, (start, name)), len(kernels)))
         following = next((time for time, other in later if other != name or time > mark), mark)
-        spans.append((name, start, max(end, min(mark, following))))
+        spans.append((start, max(end, min(mark, following)), name, stats.get("run_id")))
     return spans

@@ -85,7 +85,7 @@ class _Sampler:
     def __init__(self, task: Task, compiles: monitoring.Compiles) -> None:
         self._task, self._compiles = task, compiles
         self._seconds = math.inf  # The latest estimate for one call.
-        self._number = 1
+        self._number, self._is_quick = 1, False
         self._samples: list[tuple[float, int, int]] = []  # Seconds per call, calls, compiles.
         self._fallback: list[tuple[float, int, int]] = []
 
@@ -120,9 +120,12 @@ class _Sampler:
                 break
             self._number *= 4
         self._number = max(1, round(target / self._seconds))
+        self._is_quick = self._seconds < 3 * target
 
     def sample(self, deadline: float) -> None:
         if self._fits(deadline):
+            if self._is_quick:
+                self._task.run()  # The other side's turn has left the CPU's caches and XLA's threads cold.
             self._samples.append(self._time())
 
     def _fits(self, deadline: float) -> bool:
