@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -37,5 +38,9 @@ def paced(points: Sequence[Point], options: Options, *, progress: bool) -> Itera
     start, affordable, limit = time.perf_counter(), len(points), math.inf
     if options.has_budget:
         affordable, limit = max(1, int(options.budget / _LEAST)), options.budget + max(options.budget, _GRACE)
-    with Bar(points, "sweep", unit="point", delay=2.0, miniters=1, leave=False, disable=not progress) as bar:
+    # JupyterLab would leave an empty red band where the bar was, if that was on stderr.
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    with Bar(
+        points, "sweep", file=stream, unit="point", delay=2.0, miniters=1, leave=False, disable=not progress
+    ) as bar:
         yield ((point, i < affordable and time.perf_counter() - start < limit) for i, point in enumerate(bar))
