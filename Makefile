@@ -18,6 +18,7 @@ test: $(VENV)/.has-test
 
 bench: $(VENV)/.has-lab
 	$(BIN)/python benchmarks/accuracy.py
+	$(BIN)/python benchmarks/rendering.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

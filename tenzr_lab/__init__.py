@@ -17,6 +17,7 @@ from tenzr_lab.errors import (
     UnsupportedOpError,
 )
 from tenzr_lab.program.program import Program
+from tenzr_lab.workbench.diff import diff
 from tenzr_lab.workbench.functions import compile, explore, trace
 from tenzr_lab.workbench.jit import jit
 from tenzr_lab.workbench.recording import record
@@ -44,6 +45,7 @@ __all__ = [
     "UnsupportedDTypeError",
     "UnsupportedOpError",
     "compile",
+    "diff",
     "explore",
     "get_cache",
     "jit",

@@ -1,119 +1,228 @@
-"""A program, its StableHLO or its optimised HLO as nodes and edges."""
+"""A program, its StableHLO or its optimised HLO as nodes and edges, with calls, loops and fusions as groups."""
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
-from tenzr_lab.analysis import hlo
+from tenzr_lab.analysis import hlo, listing
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program import text
-from tenzr_lab.program.ir import Atom, Constant, Value, type_text
+from tenzr_lab.program.ir import Atom, Constant, Op, bodies_in, type_text
 from tenzr_lab.program.program import Program
-from tenzr_lab.units import listing
+from tenzr_lab.program.sites import Locator
+from tenzr_lab.program.source import Source
+from tenzr_lab.units import listing as listed
+
+Edge = tuple[int, str]
+"""The index of the node that a value comes from, and its type."""
+Groups = tuple[tuple[int, str], ...]
+"""The number and title of each group that a node is in, outermost first."""
+
+_MAX_NODES = 20_000  # Past this, calls stay closed: opening each at every use can grow a graph exponentially.
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    kind: Literal["input", "op", "call", "output"]
+    kind: Literal["input", "op", "call", "output", "folded"]
     title: str
     detail: str = ""
-    operands: tuple[tuple[int, str], ...] = ()
-    """The index of each earlier node that feeds it, and the type of what flows."""
+    operands: tuple[Edge, ...] = ()
+    source: Source | None = None
+    groups: Groups = ()
 
 
-def of_program(program: Program) -> list[Node]:
-    nodes = [Node("input", value.name, type_text(value.aval)) for value in program.inputs]
-    producers: dict[Atom, int] = {value: index for index, value in enumerate(program.inputs)}
-
-    def edges(atoms: Sequence[Atom]) -> tuple[tuple[int, str], ...]:
-        return tuple((producers[atom], type_text(atom.aval)) for atom in atoms if isinstance(atom, Value))
-
-    for op in program.ops:
-        has_constant = any(isinstance(atom, Constant) for atom in op.inputs)
-        operands = [repr(atom) if isinstance(atom, Constant) else "·" for atom in op.inputs]
-        title = text.title(op.operator.bodies[0]) if op.is_call else op.name
-        title += f"({listing(operands, 4)})" if has_constant else ""
-        kind: Literal["call", "op"] = "call" if op.operator.bodies else "op"
-        nodes.append(Node(kind, title, str(op.source or ""), edges(op.inputs)))
-        producers.update(dict.fromkeys(op.outputs, len(nodes) - 1))
-    for value, result in zip(program.outputs, program.results, strict=True):
-        nodes.append(Node("output", value.name, type_text(value.aval), edges([result])))
-    return nodes
+def of_stage(stage: str, program: Program, executable: Executable | None) -> list[Node]:
+    if stage == "program":
+        return _of_program(program)
+    assert executable is not None
+    locator = Locator(executable.sites, program.ops)
+    if stage == "hlo":
+        return _of_hlo(hlo.read(executable.compiled.optimised_text()), program, locator)
+    return _of_stablehlo(executable.stablehlo, program, [*map(locator.source, executable.sites.stablehlo)])
 
 
-def of_hlo(module: hlo.Module, program: Program) -> list[Node]:
-    """The entry computation."""
-    instructions = module.computations.get(module.entry, ())
-    names = _parameter_names(program, sum(step.parameter is not None for step in instructions))
-    nodes: list[Node] = []
-    made: dict[str, tuple[int, str]] = {}
-    for step in instructions:
-        operands = tuple(made[name] for name in step.operands if name in made)
-        if step.is_root and step.opcode == "tuple":
-            return nodes + _outputs(program, operands)
-        if step.parameter is not None:
-            nodes.append(Node("input", names[step.parameter], step.type))
-        else:
-            nodes.append(Node("call" if step.called else "op", step.opcode, step.name, operands))
-        made[step.name] = len(nodes) - 1, step.type
-    return nodes + _outputs(program, [made[step.name] for step in instructions if step.is_root])
+class _Flow:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._groups = 0
+
+    def add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def within(self, groups: Groups, title: str) -> Groups:
+        self._groups += 1
+        return (*groups, (self._groups, title))
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.nodes) < _MAX_NODES
+
+    def region(self, head: Node, bodies: Callable[[int, Groups], Sequence[Edge]]) -> int:
+        """A loop or a branch: its operands meet in one node, its bodies follow, and its results leave from another."""
+        groups = self.within(head.groups, head.title)
+        start = self.add(dataclasses.replace(head, kind="call", groups=groups))
+        ends = tuple(bodies(start, groups))
+        return self.add(Node("call", f"end {head.title.partition('(')[0]}", "", ends, head.source, groups))
+
+    def finish(self, program: Program, edges: Sequence[Edge | None]) -> list[Node]:
+        # Effect tokens come before the outputs.
+        for value, edge in zip(program.outputs, edges[max(0, len(edges) - len(program.outputs)) :], strict=False):
+            self.add(Node("output", value.name, type_text(value.aval), () if edge is None else (edge,)))
+        return self.nodes
 
 
-_DEFINITION = re.compile(r'    (?:(%[\w-]+)(?::\d+)? = )?"?([\w.]+)"?(?: @("[^"]*"|[\w$.-]+))?')
-_USE = re.compile(r"%[\w-]+")
-_TENSOR = re.compile(r"tensor<((?:\d+x)*)([^ ,]*?)>(?![>\w])")
+def _of_program(program: Program) -> list[Node]:
+    flow = _Flow()
+
+    def walk(ops: Sequence[Op], made: dict[Atom, Edge | None], outer: Source | None, groups: Groups) -> None:
+        for op in ops:
+            source, bodies, edges = op.source or outer, op.operator.bodies, [made.get(atom) for atom in op.inputs]
+            title = text.title(bodies[0]) if op.is_call else op.name
+            # A function of JAX's own, such as `relu`, is one node, unless it is all that there is.
+            is_users = any(inner.source for body in bodies_in([op]) for inner in body.ops)
+            if op.is_call and flow.has_room and (is_users or (len(program.ops) == 1 and not groups)):
+                inside: dict[Atom, Edge | None] = dict(zip(bodies[0].inputs, edges, strict=True))
+                walk(bodies[0].ops, inside, source, flow.within(groups, title))
+                made.update(zip(op.outputs, map(inside.get, bodies[0].results), strict=True))
+                continue
+            if any(isinstance(atom, Constant) for atom in op.inputs):
+                title += f"({listed([repr(atom) if isinstance(atom, Constant) else '·' for atom in op.inputs], 4)})"
+            node = Node("call" if op.is_call else "op", title, "", tuple(filter(None, edges)), source, groups)
+
+            def open_bodies(
+                start: int, inner_groups: Groups, op: Op = op, source: Source | None = source
+            ) -> list[Edge]:
+                ends = []
+                for body in op.operator.bodies:
+                    inside: dict[Atom, Edge | None] = {value: (start, type_text(value.aval)) for value in body.inputs}
+                    is_alone = len(op.operator.bodies) == 1
+                    walk(
+                        body.ops,
+                        inside,
+                        source,
+                        inner_groups if is_alone else flow.within(inner_groups, text.title(body)),
+                    )
+                    ends += [edge for atom in body.results if (edge := inside.get(atom))]
+                return ends
+
+            has_region = op.name in ("scan", "while", "cond", "remat2", "shard_map") and not op.is_call
+            index = flow.region(node, open_bodies) if has_region and flow.has_room else flow.add(node)
+            made.update((value, (index, type_text(value.aval))) for value in op.outputs)
+
+    made: dict[Atom, Edge | None] = {}
+    for value in program.inputs:
+        made[value] = flow.add(Node("input", value.name, type_text(value.aval))), type_text(value.aval)
+    walk(program.ops, made, None, ())
+    return flow.finish(program, [made.get(atom) for atom in program.results])
 
 
-def of_stablehlo(module: str, program: Program) -> list[Node]:
-    """The function `main`. An op's regions belong to its node."""
-    header, _, rest = module.partition("func.func public @main(")[2].partition("\n")
-    arguments = re.findall(r"(%arg\d+): (\S+)", header)
-    names = _parameter_names(program, len(arguments))
-    nodes = [Node("input", name, _last_type(kind)) for name, (_, kind) in zip(names, arguments, strict=True)]
-    made = {value: (index, nodes[index].detail) for index, (value, _) in enumerate(arguments)}
-    for statement in re.split(r"\n(?=    (?:%|return|stablehlo\.|call|\"))", "\n" + rest.partition("\n  }")[0])[1:]:
-        if (match := _DEFINITION.match(statement)) is None:
-            continue
-        result, name, callee = match.groups()
-        operands = tuple(made[value] for value in _USE.findall(statement, match.end()) if value in made)
-        if name == "return":
-            return nodes + _outputs(program, operands)
-        is_nested = bool(callee) or "\n" in statement
-        title = name.removeprefix("stablehlo.")
-        nodes.append(Node("call" if is_nested else "op", title, (callee or "").strip('"'), operands))
-        if result:
-            several = f"{result}:" in statement.partition("=")[0]
-            made[result] = len(nodes) - 1, "" if several else _last_type(statement)
-    return nodes
+def _of_hlo(module: hlo.Module, program: Program, locator: Locator) -> list[Node]:
+    flow = _Flow()
+
+    def walk(
+        name: str, parameter: Callable[[int], Edge | None], outer: Source | None, groups: Groups
+    ) -> list[Edge | None]:
+        made: dict[str, Edge | None] = {}
+        result: list[Edge | None] = []
+        for step in module.computations.get(name, ()):
+            edges, source = [made.get(operand) for operand in step.operands], locator.source(module.site(step)) or outer
+            node = Node("op", step.opcode, "", tuple(filter(None, edges)), source, groups)
+            if step.is_root and step.opcode == "tuple":
+                return edges
+            if step.parameter is not None:
+                made[step.name] = parameter(step.parameter)
+            elif step.opcode == "constant":
+                made[step.name] = None
+            elif step.opcode == "get-tuple-element":
+                made[step.name] = edges[0] and (edges[0][0], step.type)
+            elif step.opcode in ("fusion", "call") and step.called and flow.has_room:
+                ends = walk(step.called[0], dict(enumerate(edges)).get, source, flow.within(groups, step.name))
+                joined = dataclasses.replace(node, title="tuple", operands=tuple(filter(None, ends)))
+                made[step.name] = ends[0] if len(ends) == 1 else (flow.add(joined), "")
+            elif step.opcode in ("while", "conditional") and flow.has_room:
+
+                def open_bodies(
+                    start: int, inner: Groups, step: hlo.Instruction = step, at: Source | None = source
+                ) -> list[Edge]:
+                    return [
+                        edge for body in step.called for edge in walk(body, lambda _: (start, ""), at, inner) if edge
+                    ]
+
+                made[step.name] = flow.region(node, open_bodies), ""
+            else:
+                made[step.name] = flow.add(node), "" if step.type.startswith("(") else step.type
+            result = [made[step.name]] if step.is_root else result
+        return result
+
+    parameters = {s.parameter: s.type for s in module.computations.get(module.entry, ()) if s.parameter is not None}
+    names = listing.parameter_names(program, len(parameters))
+    inputs = {i: (flow.add(Node("input", names[i], kind)), kind) for i, kind in sorted(parameters.items())}
+    return flow.finish(program, walk(module.entry, inputs.get, None, ()))
+
+
+_STATEMENT = re.compile(r' *(?:(%[\w-]+)(:[0-9]+)? = )?"?((?:\w+\.)+\w+|call|return)\b"?(?: @("[^"]*"|[\w$.-]+))?')
+_USE = re.compile(r"(%[\w-]+)(?:#([0-9]+))?")
+_TENSOR = re.compile(r"tensor<((?:[0-9]+x)*)([^ ,]*?)>(?![>\w])")
+
+
+def _of_stablehlo(module: str, program: Program, sources: Sequence[Source | None]) -> list[Node]:
+    flow, lines = _Flow(), module.splitlines()
+    starts = {m[1]: i for i, line in enumerate(lines) if (m := re.match(r'  func\.func \w+ @("[^"]*"|[\w$.-]+)', line))}
+
+    def depth(index: int) -> int:
+        return len(lines[index]) - len(lines[index].lstrip()) if index < len(lines) else 0
+
+    def walk(first: int, made: dict[str, list[Edge | None]], outer: Source | None, groups: Groups) -> list[Edge | None]:
+        """The block that starts at this line. Returns what it returns."""
+        level, index = depth(first), first
+        while depth(index) >= level > 0:
+            start, index = index, index + 1
+            if (match := _STATEMENT.match(lines[start])) is None:
+                continue
+            while depth(index) > level or (depth(index) == level and not _STATEMENT.match(lines[index])):
+                index += 1  # Its regions.
+            result, several, name, callee = match.groups()
+            name = name.removeprefix("stablehlo.").removeprefix("func.")
+            uses = [(made.get(value), int(part or 0)) for value, part in _USE.findall(lines[start], match.end())]
+            edges = [found[min(part, len(found) - 1)] for found, part in uses if found]
+            # An op with regions has its location on its last line.
+            source = (sources[index - 1] if index <= len(sources) else None) or outer
+            node = Node("op", f"{name} {callee}" if callee else name, "", tuple(filter(None, edges)), source, groups)
+            if name == "return":
+                return edges
+            if name == "constant":
+                made[result] = [None]
+            elif name == "call" and callee in starts and flow.has_room:
+                inside = {f"%arg{number}": [edge] for number, edge in enumerate(edges)}
+                made[result] = walk(starts[callee] + 1, inside, source, flow.within(groups, callee.strip('"')))
+            elif name in ("while", "case", "if"):
+                blocks = [i for i in range(start + 1, index) if depth(i) > level and depth(i - 1) == level]
+
+                def open_bodies(
+                    head: int,
+                    inner: Groups,
+                    line: str = lines[start],
+                    blocks: list[int] = blocks,
+                    at: Source | None = source,
+                ) -> list[Edge]:
+                    made.update({value: [(head, "")] for value in re.findall(r"(%iterArg\w*) =", line)})
+                    return [edge for block in blocks for edge in walk(block, made, at, inner) if edge]
+
+                made[result] = [(flow.region(node, open_bodies), "")]
+            else:
+                made[result] = [(flow.add(node), "" if several else _last_type(lines[start] + lines[index - 1]))]
+        return []
+
+    main = starts.get("main", 0)
+    arguments = re.findall(r"(%arg[0-9]+): (\S+)", lines[main])
+    made: dict[str, list[Edge | None]] = {}
+    for name, (value, kind) in zip(listing.parameter_names(program, len(arguments)), arguments, strict=False):
+        made[value] = [(flow.add(Node("input", name, _last_type(kind))), _last_type(kind))]
+    return flow.finish(program, walk(main + 1, made, None, ()))
 
 
 def _last_type(statement: str) -> str:
-    found = _TENSOR.findall(statement)
+    found = _TENSOR.findall(statement[-300:])
     return f"{found[-1][1]}[{found[-1][0].rstrip('x').replace('x', ',')}]" if found else ""
-
-
-def _parameter_names(program: Program, count: int) -> list[str]:
-    # Effect tokens and large constants come first, as hidden parameters.
-    return ["constant"] * (count - len(program.inputs)) + [value.name for value in program.inputs]
-
-
-def _outputs(program: Program, edges: Sequence[tuple[int, str]]) -> list[Node]:
-    pairs = zip(reversed(program.outputs), reversed(edges), strict=False)
-    return [Node("output", value.name, type_text(value.aval), (edge,)) for value, edge in pairs][::-1]
-
-
-def first_part(nodes: Sequence[Node], most: int) -> Sequence[Node]:
-    """At most `most` nodes: the first ops, with the inputs that they use."""
-    if len(nodes) <= most:
-        return nodes
-    places: dict[int, int] = {}
-    for index, node in enumerate(nodes):
-        if node.kind != "input":
-            new = [i for i in dict.fromkeys((*(source for source, _ in node.operands), index)) if i not in places]
-            if len(places) + len(new) > most:
-                break
-            places.update((i, place) for place, i in enumerate(new, len(places)))
-    return [
-        dataclasses.replace(nodes[i], operands=tuple((places[source], type_) for source, type_ in nodes[i].operands))
-        for i in places
-    ]

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from tenzr_lab.compat.sources import is_user_file
+from tenzr_lab.program.sites import Site, op_index
+
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*)?\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*)")
 _NAME = re.compile(r"%([\w.-]+)")
@@ -37,11 +40,17 @@ class Instruction:
     is_root: bool
     parameter: int | None
     frame: int
+    scope: str
+    """JAX's name for the op that it came from, with the scopes around that."""
+    text: str
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.opcode not in _FREE and self.opcode not in _CONTROL
 
 
 class Frame(NamedTuple):
     file: str
-    function: str
     line: int
     parent: int
 
@@ -53,12 +62,12 @@ class Module:
     name: str
     frames: Mapping[int, Frame]
 
-    def stack(self, instruction: Instruction) -> Iterator[Frame]:
-        """Where an instruction came from, innermost first."""
+    def site(self, instruction: Instruction) -> Site:
+        """Where an instruction came from, in the program that was compiled."""
         number = instruction.frame
-        while (frame := self.frames.get(number)) is not None:
-            yield frame
+        while (frame := self.frames.get(number)) is not None and not is_user_file(frame.file):
             number = frame.parent if frame.parent < number else 0
+        return op_index(instruction.scope), "" if frame is None else f"{frame.file}:{frame.line}"
 
     def inside(self, instruction: Instruction) -> Iterator[Instruction]:
         """All that an instruction calls or fuses, at any depth, but for a reduction's `add`, which may be shared."""
@@ -80,7 +89,7 @@ class Module:
 
     @functools.cached_property
     def kernel_count(self) -> int:
-        return sum(step.opcode not in _FREE and step.opcode not in _CONTROL for step in self.scheduled())
+        return sum(step.is_kernel for step in self.scheduled())
 
     @functools.cached_property
     def is_countable(self) -> bool:
@@ -90,6 +99,11 @@ class Module:
 
 @functools.lru_cache(maxsize=16)
 def read(text: str) -> Module:
+    """`parse`, for text that several views will ask about."""
+    return parse(text)
+
+
+def parse(text: str) -> Module:
     """Lines that are not understood are skipped."""
     computations: dict[str, list[Instruction]] = {}
     current: list[Instruction] = []
@@ -106,6 +120,7 @@ def read(text: str) -> Module:
             ]
             index = int(inside) if opcode == "parameter" and inside.isascii() and inside.isdigit() else None
             frame = re.search(r"stack_frame_id=([0-9]+)", attributes)
+            scope = re.search(r'op_name="([^";]*)', attributes)
             operands = tuple(_NAME.findall(inside))
             current.append(
                 Instruction(
@@ -117,6 +132,8 @@ def read(text: str) -> Module:
                     bool(root),
                     index,
                     int(frame[1]) if frame else 0,
+                    scope[1] if scope else "",
+                    line,
                 )
             )
     title = re.match(r"HloModule ([^\s,]+)", text)
@@ -130,16 +147,16 @@ def _frames(text: str) -> dict[int, Frame]:
         section = text.partition(f"\n{heading}\n")[2].partition("\n\n")[0]
         return {int(number): fields for number, *fields in re.findall(rf"(?m)^([0-9]+) {pattern}", section)}
 
-    files, functions = (table(heading, '"(.*)"$') for heading in ("FileNames", "FunctionNames"))
-    places = table("FileLocations", r"\{file_name_id=([0-9]+) function_name_id=([0-9]+) line=([0-9]+)")
+    files = table("FileNames", '"(.*)"$')
+    places = table("FileLocations", r"\{file_name_id=([0-9]+) function_name_id=[0-9]+ line=([0-9]+)")
     frames = {}
     for number, (place, parent) in table(
         "StackFrames", r"\{file_location_id=([0-9]+) parent_frame_id=([0-9]+)"
     ).items():
-        file, function, line = map(int, places.get(int(place), "000"))
-        if file in files and function in functions:
+        file, line = map(int, places.get(int(place), "00"))
+        if file in files:
             # XLA prints each parent's number one too high.
-            frames[number] = Frame(_unescape(files[file][0]), _unescape(functions[function][0]), line, int(parent) - 1)
+            frames[number] = Frame(_unescape(files[file][0]), line, int(parent) - 1)
     return frames
 
 

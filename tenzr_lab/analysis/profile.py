@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import linecache
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tenzr_lab.analysis import hlo
-from tenzr_lab.compat.sources import is_user_file
+from tenzr_lab.analysis import fusion, hlo
+from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
 
 if TYPE_CHECKING:
@@ -64,25 +63,20 @@ class Profile:
         return pd.DataFrame(rows, columns=["kernel", "time_s", "share", "launches", "lines", "source"])
 
 
-def attribute(module: hlo.Module, events: Sequence[tuple[str, float]], runs: int) -> Profile:
+def attribute(module: hlo.Module, locator: Locator, events: Sequence[tuple[str, float]], runs: int) -> Profile:
     """The event of a loop or a call spans those of the kernels in it, so only kernels count."""
     times: dict[str, list[float]] = defaultdict(list)
     for name, seconds in events:
         times[name].append(seconds)
     kernels = [
-        Kernel(step.name, sum(times[step.name]) / runs, len(times[step.name]) / runs, _sources(module, step))
+        Kernel(
+            step.name,
+            sum(times[step.name]) / runs,
+            len(times[step.name]) / runs,
+            fusion.of_instruction(module, step, locator).sources,
+        )
         for step in module.scheduled()
         # XLA compiles a small loop whole, and then reports nothing from inside it.
         if step.name in times and not any(inner.name in times for inner in module.inside(step))
     ]
     return Profile(sorted(kernels, key=lambda kernel: -kernel.seconds), runs)
-
-
-def _sources(module: hlo.Module, kernel: hlo.Instruction) -> tuple[Source, ...]:
-    found = set()
-    for step in (kernel, *module.inside(kernel)):
-        frames = (frame for frame in module.stack(step) if is_user_file(frame.file))
-        if step.opcode not in ("parameter", "constant") and (frame := next(frames, None)) is not None:
-            text = linecache.getline(frame.file, frame.line).strip()
-            found.add(Source(frame.file, frame.line, frame.function.rpartition(".")[2], text))
-    return tuple(sorted(found, key=lambda source: (source.file, source.line, source.function)))

@@ -17,6 +17,7 @@ from tenzr_lab.compilers.protocol import Compiled, Compiler
 from tenzr_lab.errors import first_line
 from tenzr_lab.program.key import digest
 from tenzr_lab.program.program import Program
+from tenzr_lab.program.sites import Sites
 
 OFF = "off"
 STORED = "stored"
@@ -29,6 +30,7 @@ class Stored:
 
     compiled: Compiled
     stablehlo: str
+    sites: Sites
     compile_seconds: float
     trace_seconds: float
     module_key: str | None
@@ -54,7 +56,14 @@ class Disk:
         try:
             text = zlib.decompress(blobs[0]).decode()
             compiled = compiler.load(header["executable"], blobs[1:], program, text)
-            return Stored(compiled, text, header["compile_seconds"], header["trace_seconds"], header["module_key"])
+            return Stored(
+                compiled,
+                text,
+                Sites(**header["sites"]),
+                header["compile_seconds"],
+                header["trace_seconds"],
+                header["module_key"],
+            )
         except Exception as error:  # noqa: BLE001 (PJRT may refuse a sound file in any way, and compiling still works)
             self._discard(folder, key, f"it could not be loaded ({first_line(error)})")
             return None
@@ -71,6 +80,7 @@ class Disk:
             "compile_seconds": stored.compile_seconds,
             "trace_seconds": stored.trace_seconds,
             "module_key": stored.module_key,
+            "sites": vars(stored.sites),
             "executable": executable,
         }
         return self._write(folder, key, header, [zlib.compress(stored.stablehlo.encode(), 1), *blobs], max_bytes)

@@ -15,6 +15,7 @@ from tenzr_lab.compat import pjrt, settings
 from tenzr_lab.compat.describe import describe
 from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.compilers.protocol import Compiler, Options
+from tenzr_lab.program import sites
 from tenzr_lab.program.key import digest
 from tenzr_lab.program.program import Program, lower
 
@@ -129,7 +130,14 @@ def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
         return twin, _SAME_MODULE
 
     compiled = request.compiler.compile(module, request.options)
-    stored = disk.Stored(compiled, text, lowering_seconds + compiled.seconds, trace_seconds, module_key)
+    stored = disk.Stored(
+        compiled,
+        text,
+        sites.of_lowering(request.program.ops, module),
+        lowering_seconds + compiled.seconds,
+        trace_seconds,
+        module_key,
+    )
     entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes))
     assert entry.outline is not None
     entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
@@ -156,6 +164,7 @@ def _entry(request: Request, stored: disk.Stored, reason: str, on_disk: str) -> 
         inputs=program.inputs,
         outputs=program.outputs,
         stablehlo=stored.stablehlo,
+        sites=stored.sites,
         compile_seconds=stored.compile_seconds,
         trace_seconds=stored.trace_seconds,
         compiled=stored.compiled,

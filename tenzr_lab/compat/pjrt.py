@@ -1,11 +1,13 @@
 """What JAX's lowered and compiled stages know about their PJRT client, and do not say in public."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jaxlib
-from jax._src import xla_bridge
+from jax._src import compilation_cache, config, xla_bridge
 from jax._src.interpreters import pxla
 
 from tenzr_lab.compat import arrays
@@ -19,6 +21,20 @@ def lower(traced: Any) -> Any:
     finally:
         # In 0.12, with `keep_unused`, this weak cache's value is its own key, so neither would ever be freed.
         pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
+
+
+@contextlib.contextmanager
+def without_persistent_cache() -> Iterator[None]:
+    """A hit in JAX's own disk cache runs no pass. JAX remembers that it is on, and must be made to look again."""
+    if not config.compilation_cache_dir.value:
+        yield
+        return
+    try:
+        with config.enable_compilation_cache(False):
+            compilation_cache.reset_cache()
+            yield
+    finally:
+        compilation_cache.reset_cache()
 
 
 def client_revision() -> str:

@@ -10,6 +10,7 @@ from tenzr_lab.compat import arrays, settings
 from tenzr_lab.compilers.protocol import Compiled
 from tenzr_lab.errors import ExecuteError, InputMismatchError, first_line
 from tenzr_lab.program.ir import Value, type_text
+from tenzr_lab.program.sites import Sites
 from tenzr_lab.units import count, listing
 
 
@@ -26,6 +27,7 @@ class Executable:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     stablehlo: str
+    sites: Sites
     compile_seconds: float
     """The time that staging the ops, lowering and compiling took."""
     trace_seconds: float

@@ -48,5 +48,8 @@ class Compiler(Protocol):
     def compile(self, module: jax.stages.Lowered, options: Options) -> Compiled:
         """Compile a lowered module, or raise `CompileError`."""
 
+    def passes(self, module: jax.stages.Lowered) -> list[tuple[str, str]]:
+        """Compile again, and return the module as it arrived and after each pass, with the pass's name."""
+
     def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
         """What `Compiled.dump` wrote for this program, whose bytes have been checked."""

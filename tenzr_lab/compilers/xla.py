@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import re
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +15,8 @@ from tenzr_lab.compat import pjrt, serialise
 from tenzr_lab.compilers.protocol import Compiled, Costs, Options
 from tenzr_lab.errors import CompileError
 from tenzr_lab.program.program import Program
+
+_DUMP = re.compile(r"\.[0-9]{4}\.(.*?)\.after_(.*?)(?:\.before_.*)?\.txt$")
 
 
 class Xla:
@@ -33,10 +38,21 @@ class Xla:
         )
         return _wrap(compiled, costs, seconds, pjrt.executable_bytes(compiled))
 
+    def passes(self, module: jax.stages.Lowered) -> list[tuple[str, str]]:
+        with tempfile.TemporaryDirectory(prefix="tenzr-passes-") as folder, pjrt.without_persistent_cache():
+            self.compile(module, {"xla_dump_to": folder, "xla_dump_hlo_pass_re": ".*"})
+            named = ((_DUMP.search(path.name), path) for path in sorted(Path(folder).iterdir()))
+            return [(_pass_name(*match.groups()), path.read_text(encoding="utf-8")) for match, path in named if match]
+
     def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
         inputs, outputs = ([value.aval for value in values] for values in (program.inputs, program.outputs))
         compiled = serialise.load(header, blobs, inputs, outputs, uses_lapack="@lapack_" in stablehlo)
         return _wrap(compiled, Costs(**header["costs"]), header["seconds"], sum(map(len, blobs)))
+
+
+def _pass_name(pipeline: str, name: str) -> str:
+    # What happens between two pipelines, such as scheduling, has no name of its own.
+    return f"before {pipeline}" if name == "pipeline-start" else name
 
 
 def _wrap(compiled: Any, costs: Costs, seconds: float, nbytes: int) -> Compiled:

@@ -31,7 +31,7 @@ class Arguments:
     inputs: list[resize.InputSpec]
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         refuse(message)
 
@@ -40,8 +40,8 @@ def refuse(message: str) -> NoReturn:
     raise UsageError(clip(" ".join(message.split()), 400)) from None
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="%%tenzr",
         description="Run the cell once, as usual, then report on the array operations that it ran.",
         add_help=False,

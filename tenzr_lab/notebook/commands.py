@@ -7,28 +7,38 @@ from typing import Any
 from IPython.display import display
 
 from tenzr_lab.cache.cache import get_cache
-from tenzr_lab.notebook.arguments import refuse
+from tenzr_lab.errors import TenzrError
+from tenzr_lab.notebook.arguments import Parser, refuse
 from tenzr_lab.units import count
 from tenzr_lab.views import cache as cache_views
+from tenzr_lab.workbench.diff import diff
 from tenzr_lab.workbench.options import suggestion
 
 HELP = """\
 %tenzr stats           the cache's counters
 %tenzr cache           the cache inspector; in a terminal, a table of the entries
 %tenzr clear [--disk]  empty the cache in memory, and with --disk its folder too
+%tenzr diff [A B] [--stage program|stablehlo|hlo]
+                       two reports side by side; by default the last two runs
 
 For a report on a cell, start the cell with %%tenzr."""
+
+
+_DIFF = Parser(prog="diff", add_help=False, allow_abbrev=False)
+_DIFF.add_argument("names", nargs="*")
+_DIFF.add_argument("--stage", default="program")
 
 
 class Commands:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._inspector: Any = None
-        # Each command's handler, and the arguments that it takes.
-        self._table: dict[str, tuple[Callable[[list[str]], None], tuple[str, ...]]] = {
+        # Each command's handler, and the arguments that it takes; None if it checks them itself.
+        self._table: dict[str, tuple[Callable[[list[str]], None], tuple[str, ...] | None]] = {
             "stats": (self._stats, ()),
             "cache": (self._cache, ()),
             "clear": (self._clear, ("--disk",)),
+            "diff": (self._diff, None),
         }
 
     def run(self, line: str) -> None:
@@ -42,7 +52,7 @@ class Commands:
             refuse(f"there is no command {name!r}; {suggestion(name, self._table)}")
         handler, known = self._table[name]
         for word in words:
-            if word not in known:
+            if known is not None and word not in known:
                 refuse(f"{name} does not take {word!r}" + (f"; {suggestion(word, known)}" if known else ""))
         return handler(words)
 
@@ -65,6 +75,18 @@ class Commands:
         cache.clear(disk=bool(words))
         files = f"; the files in {cache.directory} {'are removed' if words else 'stay'}" if cache.directory else ""
         print(f"Cleared {count(entries, 'executable')} from memory{files}.")
+
+    def _diff(self, words: list[str]) -> None:
+        given = _DIFF.parse_intermixed_args(words)
+        if len(given.names) not in (0, 2):
+            refuse("diff takes the names of two reports, as bound with %%tenzr -o NAME, or none for the last two runs")
+        for name in given.names:
+            if name not in self._shell.user_ns:
+                refuse(f"there is no variable {name}; bind a report with %%tenzr -o {name}")
+        try:
+            display(diff(*(self._shell.user_ns[name] for name in given.names), stage=given.stage))
+        except (TypeError, ValueError, TenzrError) as error:
+            refuse(str(error))
 
     def close(self) -> None:
         if self._inspector is not None:

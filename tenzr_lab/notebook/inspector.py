@@ -1,6 +1,7 @@
 """The cache inspector widget."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -10,10 +11,11 @@ import ipywidgets as widgets
 
 from tenzr_lab.cache.cache import Cache, entry_rows, get_cache, ledger_of
 from tenzr_lab.notebook.throttle import Throttle
+from tenzr_lab.units import clip
 from tenzr_lab.views import cache as cache_views
 from tenzr_lab.views import inspector as views
-from tenzr_lab.views.page import Content, excerpt
-from tenzr_lab.views.report import graph_content
+from tenzr_lab.views.explorer import Explorer
+from tenzr_lab.views.page import Content
 
 _PAGE = 10
 _INTERVAL = 0.25
@@ -177,13 +179,15 @@ class CacheInspector(widgets.VBox):
         if tab == 0 or found is None:
             return views.facts(row)
         entry = found[1]
-        if tab == 1:
-            return excerpt(entry.executable.stablehlo, "cache.get(key).stablehlo")
-        return (
-            Content("An entry added with put() has no program.")
-            if entry.program is None
-            else graph_content(entry.program)
-        )
+        if entry.program is None:
+            return Content(
+                "An entry added with put() has no program.", clip(entry.executable.stablehlo, 20_000) * (tab == 1)
+            )
+        explorer = Explorer(entry.program, entry.executable)
+        shown = explorer.code("stablehlo") if tab == 1 else explorer.graph("program")
+        # Those captions speak of a report, and there is none here.
+        whole = "cache.get(key).stablehlo has the whole text." if tab == 1 else "" if shown.svg else shown.caption
+        return dataclasses.replace(shown, caption=whole)
 
     def close(self) -> None:
         """Stop updating, and remove the widget from the page."""

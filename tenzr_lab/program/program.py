@@ -11,7 +11,7 @@ import jax
 from tenzr_lab.compat import arrays, pjrt, settings, sources
 from tenzr_lab.compat.describe import describe, describe_settings
 from tenzr_lab.errors import InvalidProgramError, first_line
-from tenzr_lab.program import key, text
+from tenzr_lab.program import key, sites, text
 from tenzr_lab.program.builder import name_values
 from tenzr_lab.program.evaluate import Evaluator
 from tenzr_lab.program.ir import Atom, Op, Value, needed_for
@@ -105,8 +105,10 @@ def lower(program: Program) -> Lowering:
     """Stage the ops under `jax.jit` and lower them."""
     evaluator = Evaluator(program.inputs, program.ops, program.results)
 
+    scopes = {op: sites.scope(index) for index, op in enumerate(program.ops)}
+
     def stage(op: Op, operands: list[Any]) -> Sequence[Any]:
-        with sources.located_at(op.traceback):
+        with sources.located_at(op.traceback), jax.named_scope(scopes[op]):
             return op.call.bind(operands)
 
     def main(*inputs: Any) -> list[Any]:

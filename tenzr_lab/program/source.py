@@ -33,4 +33,6 @@ def innermost(traceback: sources.Traceback, file: str | None = None) -> Source |
 @functools.lru_cache(maxsize=4096)
 def _source(file: str, code: CodeType, line: int) -> Source:
     # Code objects compare equal across files, so the file is part of the memo's key.
-    return Source(file, line, code.co_name, linecache.getline(file, line).strip())
+    # A lambda or a comprehension goes by the function around it.
+    function = next((name for name in code.co_qualname.split(".")[::-1] if not name.startswith("<")), code.co_name)
+    return Source(file, line, function, linecache.getline(file, line).strip())

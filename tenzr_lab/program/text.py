@@ -9,6 +9,7 @@ import numpy as np
 
 from tenzr_lab.compat import arrays, describe, jaxprs
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Value, bodies_in, type_text
+from tenzr_lab.program.source import Source
 from tenzr_lab.units import clip, listing
 
 # Parameters that repeat the result's type, or matter only to JAX. They are still part of the key.
@@ -25,12 +26,20 @@ _COMMENT_COLUMN = 72
 def lines(
     inputs: Sequence[Value], ops: Sequence[Op], outputs: Sequence[Value], results: Sequence[Atom]
 ) -> Iterator[str]:
+    """`located_lines`, with each source line as a comment."""
+    for line, source in located_lines(inputs, ops, outputs, results):
+        yield line if source is None else f"{line:<{_COMMENT_COLUMN}}  # {source}"
+
+
+def located_lines(
+    inputs: Sequence[Value], ops: Sequence[Op], outputs: Sequence[Value], results: Sequence[Atom]
+) -> Iterator[tuple[str, Source | None]]:
     """The program, then each distinct function, loop body and branch in it."""
     bodies = list(bodies_in(ops))
     titles = dict(zip((body.digest for body in bodies), distinct([title(body) for body in bodies]), strict=True))
     yield from _function("program", inputs, ops, results, [value.name for value in outputs], titles)
     for body in bodies:
-        yield ""
+        yield "", None
         yield from _function(titles[body.digest], body.inputs, body.ops, body.results, None, titles)
 
 
@@ -61,7 +70,7 @@ def _function(
     results: Sequence[Atom],
     output_names: Sequence[str] | None,
     titles: dict[str, str],
-) -> Iterator[str]:
+) -> Iterator[tuple[str, Source | None]]:
     names = labels(inputs, ops)
 
     def use(atom: Atom) -> str:
@@ -77,18 +86,19 @@ def _function(
         arguments = [*called, *map(use, op.inputs), *(f"{k}={v}" for k, v in attributes(op).items())]
         targets = ", ".join(map(define, op.outputs))
         line = f"  {targets}{' = ' if targets else ''}{head}({', '.join(arguments)})"
-        yield line if op.source is None else f"{line:<{_COMMENT_COLUMN}}  # {op.source}"
+        yield line, op.source
     returned = [use(atom) for atom in results]
     for index, output in enumerate(output_names or ()):
         if getattr(results[index], "name", None) != output:
             returned[index] = f"{output} = {returned[index]}"
-    yield from _wrapped("  return (", returned, ")") if len(returned) != 1 else [f"  return {returned[0]}"]
+    yield from _wrapped("  return (", returned, ")") if len(returned) != 1 else [(f"  return {returned[0]}", None)]
 
 
-def _wrapped(start: str, items: list[str], end: str) -> list[str]:
+def _wrapped(start: str, items: list[str], end: str) -> list[tuple[str, None]]:
     one_line = start + ", ".join(items) + end
     indent = start[: len(start) - len(start.lstrip())]
-    return [one_line] if len(one_line) <= 100 else [start, *(f"{indent}    {item}," for item in items), indent + end]
+    parts = [one_line] if len(one_line) <= 100 else [start, *(f"{indent}    {item}," for item in items), indent + end]
+    return [(part, None) for part in parts]
 
 
 def attributes(op: Op) -> dict[str, str]:

@@ -1,9 +1,9 @@
-"""A script that turns DOT on stdin into SVG on stdout, with the Graphviz that pygraphviz bundles."""
+"""A script that turns DOT graphs on stdin, separated by NUL, into SVG, with the Graphviz that pygraphviz bundles."""
 
 import sys
 
 if __name__ == "__main__":
     import pygraphviz
 
-    graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
-    sys.stdout.buffer.write(graph.draw(format="svg", prog="dot"))
+    for source in sys.stdin.buffer.read().decode().split("\0"):
+        sys.stdout.buffer.write(pygraphviz.AGraph(string=source).draw(format="svg", prog="dot"))

@@ -1,14 +1,13 @@
 """The one model that both the text and the HTML of a report are rendered from."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tenzr_lab.analysis.notes import Note
-from tenzr_lab.units import clip, count
-
-_MAX_LINES = 1000
-_MAX_CHARACTERS = 40_000
-_MAX_WIDTH = 240
+from tenzr_lab.views.links import Link
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,16 +16,45 @@ class Table:
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
     """How many of the leading columns are text. The others are figures, aligned right."""
+    links: Sequence[Sequence[Link]] = ()
+    """If given, the source lines of each row."""
+
+
+class CodeLine(NamedTuple):
+    parts: Sequence[tuple[str, str, str]]
+    """Each piece's kind (`op`, `type`, `added`, `removed` or none), text and explanation."""
+    gutter: str = ""
+    link: Link | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    lines: Sequence[CodeLine]
+    is_source: bool = False
+
+    @property
+    def gutter_width(self) -> int:
+        return max((len(line.gutter) for line in self.lines), default=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Content:
-    """What is inside a view. Each part is optional."""
+    """What is inside a view. Each piece is optional."""
 
     caption: str = ""
     code: str = ""
     tables: Sequence[Table] = ()
     svg: str = ""
+    is_graph: bool = False
+    listing: Code | None = None
+    parts: Sequence[Part] = ()
+
+
+class Part(NamedTuple):
+    """Something folded inside a view."""
+
+    title: str
+    content: Content
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,17 +79,4 @@ class Page:
     footnotes: Sequence[str]
     notes: Sequence[Note]
     views: Sequence[View]
-
-
-def excerpt(text: str, whole: str) -> Content:
-    """As much of a listing as a report has room for. `whole` is the expression that gives all of it."""
-    lines = text.rstrip().splitlines()
-    shown, size = [], 0
-    for line in lines[:_MAX_LINES]:
-        size += min(len(line), _MAX_WIDTH) + 1
-        if size > _MAX_CHARACTERS:
-            break
-        shown.append(clip(line, _MAX_WIDTH))
-    cuts = [f"the last {count(len(lines) - len(shown), 'line')}"] if len(shown) < len(lines) else []
-    cuts += ["the ends of long lines"] if shown != lines[: len(shown)] else []
-    return Content(f"Left out: {' and '.join(cuts)}. print({whole}) shows all." if cuts else "", "\n".join(shown))
+    link_count: int = 0

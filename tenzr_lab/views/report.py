@@ -9,21 +9,21 @@ from typing import Any
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis import flow, hlo, memory
+from tenzr_lab.analysis import hlo, memory
 from tenzr_lab.analysis.notes import Note, failure
 from tenzr_lab.analysis.opbyop import OpByOp
+from tenzr_lab.analysis.passes import Pass
 from tenzr_lab.analysis.profile import Profile
 from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.compilers.executable import Executable
-from tenzr_lab.errors import TenzrError
 from tenzr_lab.program.ir import count_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
-from tenzr_lab.views import cache, layout, profile, timings
-from tenzr_lab.views.page import Content, Page, View, excerpt
+from tenzr_lab.views import cache, profile, timings
+from tenzr_lab.views.explorer import Explorer, passes
+from tenzr_lab.views.page import Content, Page, View
 
-_MAX_NODES = 300
 _HITS = {"program": "", "stablehlo": "same StableHLO as another program", "disk": "loaded from disk"}
 
 
@@ -50,6 +50,7 @@ class Findings:
     swept: Sequence[Row] = ()
     """Those of this run's sweep."""
     profile: Profile | None = None
+    passes: Sequence[Pass] | None = None
     notes: Sequence[Note] = ()
     show: Sequence[str] = ()
     op_by_op: OpByOp | None = None
@@ -57,6 +58,7 @@ class Findings:
 
 def page(found: Findings) -> Page:
     untimed = ["This run was not timed."] if found.rows and found.row is None else []
+    explorer = None if found.program is None else Explorer(found.program, found.executable)
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
         headline=_headline(found),
@@ -64,7 +66,8 @@ def page(found: Findings) -> Page:
         timings=timings.table(found.rows),
         footnotes=[*timings.footnotes(found.rows), *untimed],
         notes=found.notes,
-        views=_views(found),
+        views=[] if explorer is None else _views(found, explorer),
+        link_count=0 if explorer is None else len(explorer.links.sources),
     )
 
 
@@ -101,22 +104,23 @@ def _summary(found: Findings) -> list[str]:
     ]
 
 
-def _views(found: Findings) -> list[View]:
-    program, executable = found.program, found.executable
-    if program is None:
-        return []
+def _views(found: Findings, explorer: Explorer) -> list[View]:
+    executable = found.executable
 
     def view(name: str, title: str, content: Callable[[], Content], as_text: Any = None) -> View:
         return View(name, title, name in found.show, functools.partial(_guarded, title, content), as_text)
 
     views = [
-        view("program", "Program", lambda: excerpt(str(program), "report.program")),
-        view("graph", "Graph", lambda: graph_content(program), lambda: Content("report.graph() draws it.")),
+        view("source", "Source", explorer.source),
+        view("program", "Program", lambda: explorer.code("program")),
+        view("graph", "Graph", explorer.graphs, lambda: Content("report.graph() draws it.")),
     ]
     if executable is not None:
         views += [
-            view("stablehlo", "StableHLO", lambda: excerpt(executable.stablehlo, "report.stablehlo")),
-            view("hlo", "Optimised HLO", lambda: excerpt(executable.compiled.optimised_text(), "report.hlo")),
+            view("stablehlo", "StableHLO", lambda: explorer.code("stablehlo")),
+            view("hlo", "Optimised HLO", lambda: explorer.code("hlo")),
+            view("fusion", "Fusion", explorer.fusion),
+            *([] if found.passes is None else [view("passes", "Passes", lambda: passes(found.passes or ()))]),
             view("cache", "Cache", lambda: _cache(found)),
         ]
     if found.rows:
@@ -143,20 +147,6 @@ def _plot(rows: Sequence[Row]) -> Content:
     from tenzr_lab.views import plots
 
     return Content(svg=plots.svg(rows))
-
-
-def graph_content(program: Program) -> Content:
-    from tenzr_lab.views.graph import draw
-
-    nodes = flow.of_program(program)
-    shown = flow.first_part(nodes, _MAX_NODES)
-    caption = ""
-    if len(shown) < len(nodes):
-        caption = f"The first {len(shown):,} of {len(nodes):,} nodes. report.graph() draws all."
-    try:
-        return Content(caption, svg=layout.svg(draw(shown).source))
-    except TenzrError as error:
-        return Content(f"Not drawn: {error}. report.graph().source has the DOT text.")
 
 
 def _cache(found: Findings) -> Content:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tenzr_lab.views.page import Page, Table
+from tenzr_lab.views.page import Content, Page, Table
 
 
 def render(page: Page) -> str:
@@ -12,12 +12,25 @@ def render(page: Page) -> str:
     blocks.append([f"! {note}" + (" (see report.notes[i].traceback)" if note.traceback else "") for note in page.notes])
     for view in page.views:
         if view.is_open:
-            content = (view.as_text or view.content)()
-            parts = [content.code, *("\n".join(table_lines(table)) + "\n" for table in content.tables), content.caption]
-            blocks.append([f"▾ {view.title}", *filter(None, parts)])
+            blocks.append([f"▾ {view.title}", *_content((view.as_text or view.content)())])
     if folded := [f"▸ {view.title}" for view in page.views if not view.is_open]:
         blocks.append(["   ".join(folded)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _content(content: Content) -> Iterator[str]:
+    if content.code:
+        yield content.code
+    if content.listing is not None:
+        width = content.listing.gutter_width
+        for line in content.listing.lines:
+            yield (f"{line.gutter:<{width}} │ " if width else "") + "".join(text for _, text, _ in line.parts)
+    for table in content.tables:
+        yield from (*table_lines(table), "")
+    for part in content.parts:
+        yield from (f"· {part.title}", *_content(part.content))
+    if content.caption:
+        yield content.caption
 
 
 def table_lines(table: Table) -> Iterator[str]:

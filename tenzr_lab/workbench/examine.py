@@ -23,6 +23,7 @@ from tenzr_lab.workbench import benchmark, opbyop, profiling
 from tenzr_lab.workbench.benchmark import Contender
 from tenzr_lab.workbench.boundary import attempt
 from tenzr_lab.workbench.options import Options
+from tenzr_lab.workbench.report import passes_of
 
 # Results that the cell showed one at a time and dropped, all of which the executable returns at once.
 _MAX_DROPPED_BYTES = 256 * 2**20
@@ -52,10 +53,10 @@ def timing_tables() -> Tables:
 def examine(record: Record, subject: Subject, options: Options, found: list[Note]) -> Findings:
     """Compile, compare and time. `found` has the notes so far. Nothing that goes wrong here raises, but Ctrl-C."""
     findings, contender = assess(record, subject, options, found)
-    if findings.program is not None and findings.executable is not None and findings.lookup is not None:
+    if (program := findings.program) is not None and findings.executable is not None:
         tables = timing_tables()
         # A row whose program has changed goes, even if no new one takes its place.
-        row = tables.take(subject.origin, findings.program.signature, options.compiler, subject.point)
+        row = tables.take(subject.origin, program.signature, options.compiler, subject.point)
         row = row if row is not None and row.key == findings.executable.key else None
         if contender is not None and options.time is not False and (row is None or options.time or options.has_budget):
             with attempt("timing", found):
@@ -63,12 +64,15 @@ def examine(record: Record, subject: Subject, options: Options, found: list[Note
         if row is not None:
             if contender is not None:
                 row = dataclasses.replace(row, max_abs_diff=contender.max_abs_diff, agrees=contender.agrees)
-            row = dataclasses.replace(row, point=subject.point, signature=findings.program.signature)
+            row = dataclasses.replace(row, point=subject.point, signature=program.signature)
             tables.put(subject.origin, row)
         if contender is not None and "profile" in options.show:
             with attempt("profiling", found):
-                profile = profiling.measure(contender, options.budget, was_hit=findings.lookup.hit)
+                profile = profiling.measure(contender, options.budget)
                 findings = dataclasses.replace(findings, profile=profile)
+        if "passes" in options.show:
+            with attempt("collecting the passes", found):
+                findings = dataclasses.replace(findings, passes=passes_of(program, options.compiler))
         findings = dataclasses.replace(findings, rows=tables.rows(subject.origin), row=row)
     return dataclasses.replace(findings, notes=tuple(found))
 

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tenzr_lab.analysis import flow, hlo
+from tenzr_lab import compilers
+from tenzr_lab.analysis import flow, folding
+from tenzr_lab.analysis.listing import STAGES
 from tenzr_lab.analysis.notes import Note
+from tenzr_lab.analysis.passes import Pass, that_changed
 from tenzr_lab.cache.ledger import Lookup
+from tenzr_lab.compat import settings
 from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.errors import InvalidProgramError
-from tenzr_lab.program.program import Program
+from tenzr_lab.program.program import Program, lower
+from tenzr_lab.units import listing
 from tenzr_lab.views import frames, html, text
+from tenzr_lab.views.explorer import FOLD_PAST
+from tenzr_lab.views.links import Links
 from tenzr_lab.views.report import Findings, page
 from tenzr_lab.workbench.options import suggestion
 
@@ -22,8 +32,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tenzr_lab.views.graph import Graph
-
-_STAGES = ("program", "stablehlo", "hlo")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -86,23 +94,47 @@ class Report:
         """The program after optimisation; None if nothing was compiled."""
         return None if self.executable is None else self.executable.compiled.optimised_text()
 
-    def graph(self, stage: str = "program") -> Graph:
+    def graph(self, stage: str = "program", *, fold: bool | None = None, part: int | str | None = None) -> Graph:
         """The graph of a stage: `"program"`, `"stablehlo"` or `"hlo"`.
+
+        Args:
+            fold: One node per source line. By default, large graphs are folded.
+            part: Draw only the ops of this line number, or of the function with this name.
 
         Raises:
             InvalidProgramError: this report did not get as far as that stage.
         """
         from tenzr_lab.views.graph import draw
 
-        if stage not in _STAGES:
-            raise ValueError(f"there is no stage {stage!r}; {suggestion(str(stage), _STAGES)}")
-        if self.program is None or (source := getattr(self, stage)) is None:
+        check_stage(stage)
+        if self.program is None or (stage != "program" and self.executable is None):
             raise InvalidProgramError(f"this report has no {stage} to draw; its headline and notes say why")
-        if stage == "program":
-            return draw(flow.of_program(self.program))
-        if stage == "stablehlo":
-            return draw(flow.of_stablehlo(source, self.program))
-        return draw(flow.of_hlo(hlo.read(source), self.program))
+        nodes = flow.of_stage(stage, self.program, self.executable)
+        if part is not None:
+            lines = folding.by_line(nodes)
+            chosen = [
+                index for source, found in lines.items() if part in (source.line, source.function) for index in found
+            ]
+            if not chosen:
+                raise ValueError(f"no op comes from {part!r}; there are {listing([*map(str, lines)], 12, '; ')}")
+            nodes = folding.part(nodes, chosen, len(chosen))
+        elif fold is None:
+            fold = len(nodes) > FOLD_PAST
+        return draw(folding.fold(nodes) if fold else nodes, Links(self.program.ops))
+
+    def passes(self) -> list[Pass]:
+        """The compiler passes that changed the module, in order. The first call compiles the program again.
+
+        Raises:
+            InvalidProgramError: nothing was compiled.
+        """
+        return list(self._passes)
+
+    @functools.cached_property
+    def _passes(self) -> Sequence[Pass]:
+        if self.program is None or self.executable is None:
+            raise InvalidProgramError("nothing was compiled, so there are no passes; the headline and notes say why")
+        return self._findings.passes or passes_of(self.program, self.executable.compiler)
 
     def to_html(self) -> str:
         """The report as a fragment of HTML."""
@@ -119,14 +151,37 @@ class Report:
         return text.render(page(self._findings))
 
 
+def check_stage(stage: str) -> None:
+    if stage not in STAGES:
+        raise ValueError(f"there is no stage {stage!r}; {suggestion(str(stage), STAGES)}")
+
+
+def passes_of(program: Program, compiler: str) -> list[Pass]:
+    """This compile is no lookup, and leaves nothing in the cache."""
+    with settings.backstage(), settings.applied(program.settings):
+        return that_changed(compilers.find(compiler).passes(lower(program).module), program)
+
+
+def findings_of(report: Report) -> Findings:
+    return report._findings
+
+
 _last: Report | None = None
+_with_programs: collections.deque[Report] = collections.deque(maxlen=2)
 
 
 def publish(findings: Findings) -> Report:
     """Make a report, and make it the latest."""
     global _last
     report = _last = Report(findings)
+    if findings.program is not None:
+        _with_programs.append(report)
     return report
+
+
+def last_two() -> Sequence[Report]:
+    """The latest reports that have a program, oldest first."""
+    return list(_with_programs)
 
 
 def last() -> Report | None:

@@ -78,7 +78,7 @@ def test_details_and_controls(inspector, cache):
     control(inspector, "ccc").click()
     assert "literal 1.0 → 3.0" in text(inspector)
     tabs = next(w for w in walk(inspector) if isinstance(w, ipywidgets.Tab))
-    for index, shown in ((1, "stablehlo.add"), (2, "data:image/svg+xml")):
+    for index, shown in ((1, ">add</b>"), (2, "data:image/svg+xml")):
         tabs.selected_index = index
         assert shown in text(inspector)
     control(inspector, "Evict").click()

@@ -1,3 +1,6 @@
+import re
+
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -18,11 +21,13 @@ def test_the_report_in_jupyterlab(lab):
     report = lab.output(1)
     expect(report).to_contain_text("MISS")
     expect(report.get_by_role("cell", name="x: f32[8,4]")).to_be_visible()
-    picture = report.get_by_alt_text("Graph")
+    picture = report.get_by_role("img", name="Graph")
     expect(picture).to_be_hidden()
     report.get_by_text("Graph", exact=True).click()
-    expect(picture).to_be_visible()
-    assert picture.evaluate("image => image.naturalHeight") > 50
+    expect(picture).to_contain_text("tanh")
+    width = picture.bounding_box()["width"]
+    report.get_by_role("button", name="Zoom in").click()
+    assert picture.bounding_box()["width"] == pytest.approx(1.25 * width, abs=1)
     lab.run(1)
     expect(report).to_contain_text("HIT")
 
@@ -46,3 +51,57 @@ def test_the_inspector_follows_other_cells_and_evicts_with_a_click(lab):
     expect(inspector).to_contain_text("1 eviction")
     lab.run(3)
     expect(lab.output(3)).to_contain_text("left: 0")
+
+
+LINKED = "%%tenzr --no-time --show source,program,hlo,graph\nh = jnp.tanh(x)\ny = jnp.sort(h)"
+
+
+def outlined(report):
+    """The text of the lines and nodes that stand out."""
+    return report.evaluate("""root => [
+        ...[...root.querySelectorAll('.tz-code > span')].filter(e => parseFloat(getComputedStyle(e).outlineWidth) > 0),
+        ...[...root.querySelectorAll('g.node')].filter(e => parseFloat(getComputedStyle(e.firstChild).strokeWidth) > 2),
+    ].map(e => e.textContent).join('|')""")
+
+
+def test_pointing_at_a_line_marks_it_in_the_other_views_of_that_report_only(lab):
+    lab.open("linked", [SETUP, LINKED, LINKED])
+    lab.run(0, 1, 2)
+    report, other = lab.output(1), lab.output(2)
+    expect(report.locator(".tz-graph svg")).to_be_visible()
+    assert outlined(report) == ""
+    report.locator(".tz-view-hlo .tz-code > span", has_text=" tanh(").hover()
+    assert all(text in outlined(report) for text in ("h = jnp.tanh(x)", "= tanh(x)", "tanhline 1"))
+    assert ("line 2" in outlined(report), outlined(other)) == (False, "")
+    lab.page.mouse.move(0, 0)
+    report.locator(".tz-view-source .tz-code > span").first.focus()
+    lab.page.keyboard.press("Tab")
+    assert "call sort(h)" in outlined(report)
+
+
+@pytest.mark.parametrize(("theme", "is_dark"), [("JupyterLab Dark", True), ("JupyterLab Light", False)])
+def test_both_themes(lab, theme, is_dark):
+    lab.open(f"theme{is_dark}", [SETUP, LINKED])
+    lab.run(0, 1)
+    lab.command("apputils:change-theme", theme=theme)
+    expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+    for selector in (".tz-headline", ".tz-code em"):
+        colour = lab.output(1).locator(selector).first.evaluate("e => getComputedStyle(e).color")
+        assert (int(re.search(r"\d+", colour)[0]) > 128) == is_dark
+    assert (lab.output(1).locator(".tz-graph svg").evaluate("e => getComputedStyle(e).filter") != "none") == is_dark
+
+
+def test_an_untrusted_notebook_still_reads_well(lab, nb):
+    html = nb.tenzr("h = jnp.tanh(x)\ny = jnp.sort(h)", "--budget 50ms").to_html()
+    cell = nbformat.v4.new_code_cell("", outputs=[nbformat.v4.new_output("display_data", {"text/html": html})])
+    lab.open("untrusted", [cell])
+    report = lab.output(0)
+    expect(report.get_by_role("cell", name="x: f32[4]").first).to_be_visible()
+    assert report.locator("style, script").count() == 0
+    assert not re.search("tz-report|querySelector", report.inner_text())
+    report.get_by_text("Graph", exact=True).click()
+    assert report.get_by_alt_text("Graph").evaluate("image => image.decode().then(() => image.naturalHeight)") > 50
+    report.get_by_text("Program", exact=True).click()
+    first, second = (report.locator(f".tz-view-program .tz-s{n}") for n in (0, 1))
+    assert first.evaluate("e => getComputedStyle(e).backgroundColor").endswith("0.2)")
+    assert first.bounding_box()["y"] < second.bounding_box()["y"]

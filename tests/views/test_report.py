@@ -1,8 +1,5 @@
-import base64
-import html.parser
 import re
 import sys
-import xml.etree.ElementTree as ET
 
 import graphviz
 import jax
@@ -12,31 +9,7 @@ import pytest
 import tenzr_lab as tz
 from tenzr_lab import units
 from tenzr_lab.views import layout
-
-HOSTILE = '<script>alert("x")</script>&amp;\\N\\"{a|b}'
-
-
-class Parsed(html.parser.HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def all(self, wanted):
-        return [attributes for tag, attributes in self.tags if tag == wanted]
-
-    def picture(self):
-        return base64.b64decode(self.all("img")[0]["src"].partition(",")[2]).decode()
-
-
-def labels(svg):
-    return [element.text for element in ET.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
+from tests.support.pages import HOSTILE, Parsed, labels
 
 
 def test_text_and_html_say_the_same(nb):
@@ -44,11 +17,13 @@ def test_text_and_html_say_the_same(nb):
     text, page = str(report), Parsed(report.to_html())
     assert re.match(r"tenzr · MISS  first seen · compiled in .+ · 0 hits, 1 miss · .+, jax " + jax.__version__, text)
     assert re.search(r"2 ops → 1 kernel · memory traffic .+ → 32 B .* agrees with eager", text)
-    assert text.endswith("▸ Program   ▸ Graph   ▸ StableHLO   ▸ Optimised HLO   ▸ Cache   ▸ Costs")
+    assert text.endswith(
+        "▸ Source   ▸ Program   ▸ Graph   ▸ StableHLO   ▸ Optimised HLO   ▸ Fusion   ▸ Cache   ▸ Costs"
+    )
     assert set(text.split()) - set(page.text.split()) <= {"▸", "·"}
-    assert report.stablehlo.strip().splitlines()[2] in page.text
+    assert "stablehlo.tanh %x : tensor<4xf32>" in page.text
     assert {"x", "tanh", "y"} <= set(labels(page.picture()))
-    assert not page.all("script")
+    assert not re.search(r'(src|href)="(?!data:)', report.to_html()), "nothing comes from the network"
     assert len(report.to_html().encode()) < 150_000
 
 
@@ -72,7 +47,7 @@ def test_the_users_text_stays_text():
     data = {HOSTILE[:20]: jnp.ones(2), HOSTILE[20:]: jnp.ones(2)}
     report = tz.explore(lambda d: sum(d.values()), data, name=HOSTILE, budget=0.02)
     page = Parsed(report.to_html())
-    assert not page.all("script")
+    assert len(page.all("script")) == 1
     assert HOSTILE in page.text.replace("…", HOSTILE[39:])
     assert {f"d[{key!r}]" for key in data} <= set(labels(page.picture()))
 
@@ -82,17 +57,17 @@ def test_a_large_report_is_bounded_and_says_what_it_left_out(nb):
     page = report.to_html()
     assert len(page) < 1_000_000
     assert "print(report.program) shows all" in page
-    assert "report.graph() draws all" in page
+    assert "fold=False draws all" in page
 
 
-@pytest.mark.parametrize(("stage", "shown"), [("program", "scan(0.0, ·)"), ("stablehlo", "while"), ("hlo", "while")])
+@pytest.mark.parametrize(("stage", "shown"), [("program", "end scan"), ("stablehlo", "while"), ("hlo", "while")])
 def test_graphs_display_without_a_system_dot(nb, monkeypatch, stage, shown):
     graph = nb.tenzr("y, z = lax.scan(lambda c, v: (c + v, c), 0.0, jnp.tile(x, 9))").graph(stage)
     monkeypatch.setenv("PATH", "")
     assert isinstance(graph, graphviz.Digraph)
     drawn = set(labels(graph._repr_mimebundle_()["image/svg+xml"]))
     assert {"x", "y", "z"} <= drawn
-    assert shown in drawn or (stage == "hlo" and "call" in drawn)
+    assert shown in drawn
 
 
 def test_a_graph_that_is_not_there(nb):

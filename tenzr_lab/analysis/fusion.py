@@ -1,0 +1,37 @@
+"""Which of a program's ops went into which kernel."""
+
+import dataclasses
+
+from tenzr_lab.analysis import hlo
+from tenzr_lab.program import text
+from tenzr_lab.program.sites import Locator
+from tenzr_lab.program.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    type: str
+    ops: tuple[str, ...]
+    """The program's ops that have a part in it. The compiler may put a cheap op in several kernels."""
+    sources: tuple[Source, ...]
+
+
+def kernels(module: hlo.Module, locator: Locator) -> list[Kernel]:
+    return [of_instruction(module, step, locator) for step in module.scheduled() if step.is_kernel]
+
+
+def of_instruction(module: hlo.Module, kernel: hlo.Instruction, locator: Locator) -> Kernel:
+    ops, sources = {}, set()
+    for step in (*module.inside(kernel), kernel):
+        site = module.site(step)
+        if step.opcode not in ("parameter", "constant") and (op := locator.op(site)) is not None:
+            source = locator.source(site)
+            # Inside a call or a loop, only JAX's name for the primitive says which op it was.
+            is_inner = op.operator.bodies and source != op.source
+            name = text.title(op.operator.bodies[0]) if op.is_call else op.name
+            ops[site[0], step.scope if is_inner else ""] = step.scope.rpartition("/")[2] if is_inner else name
+            sources.add(source)
+    in_order = tuple(name for _, name in sorted(ops.items(), key=lambda item: item[0][0] or 0))
+    lines = sorted(filter(None, sources), key=lambda source: (source.file, source.line))
+    return Kernel(kernel.name, kernel.type, in_order, tuple({(s.file, s.line): s for s in lines}.values()))

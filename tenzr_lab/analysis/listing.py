@@ -1,0 +1,98 @@
+"""The three stages as lines that a person can read, each with the source line that it came from."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenzr_lab.analysis import hlo
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.program import text
+from tenzr_lab.program.program import Program
+from tenzr_lab.program.sites import Locator
+from tenzr_lab.program.source import Source
+
+STAGES = ("program", "stablehlo", "hlo")
+_LARGE_DENSE = re.compile(r"dense<[^>]{60,}>")
+_ATTRIBUTES = re.compile(
+    r' \{jax\.result_info = "[^"]*"\}| attributes \{mhlo\.num_[^}]*\}|, precision = \[DEFAULT, DEFAULT\]'
+)
+_HLO_NOISE = re.compile(r', (?:metadata=\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\}|backend_config=.*)|/\*index=[0-9]+\*/')
+_DEFAULT_LAYOUT = re.compile(r"(?<=\])\{(?:(?:(?:(?:4,)?3,)?2,)?1,)?0\}")
+
+
+class Line(NamedTuple):
+    text: str
+    source: Source | None = None
+
+
+def of_stage(stage: str, program: Program, executable: Executable | None) -> list[Line]:
+    if stage == "program":
+        return [
+            Line(*line) for line in text.located_lines(program.inputs, program.ops, program.outputs, program.results)
+        ]
+    assert executable is not None
+    locator = Locator(executable.sites, program.ops)
+    if stage == "hlo":
+        return of_hlo(hlo.read(executable.compiled.optimised_text()), program, locator)
+    return of_stablehlo(executable.stablehlo, program, [*map(locator.source, executable.sites.stablehlo)])
+
+
+def parameter_names(program: Program, count: int) -> list[str]:
+    """Effect tokens and large constants come first, as hidden parameters."""
+    hidden = [f"constant{index}" for index in range(count - len(program.inputs))]
+    return hidden + [value.name for value in program.inputs]
+
+
+def identifiers(names: Sequence[str]) -> list[str]:
+    """`params['w']` as `params.w`, so that a name is one token."""
+    return text.distinct([re.sub(r"\W+", ".", name).strip(".") or "input" for name in names])
+
+
+def of_stablehlo(module: str, program: Program, sources: Sequence[Source | None]) -> list[Line]:
+    lines, names, raw_lines = [], dict[str, str](), module.splitlines()
+    for index, raw in enumerate(raw_lines):
+        line = _ATTRIBUTES.sub("", _LARGE_DENSE.sub("dense<…>", raw))
+        if line.startswith("  func.func"):
+            arguments = re.findall(r"(%arg[0-9]+):", line) if "public @main" in line else []
+            names = dict(zip(arguments, identifiers(parameter_names(program, len(arguments))), strict=False))
+        if names:
+            line = _renamed(line, r"%arg[0-9]+\b", names)
+        is_op = line.startswith("    ") and not line.lstrip().startswith(("return", "}"))
+        source = sources[index] if is_op and index < len(sources) else None
+        if is_op and source is None and " = " in line:  # An op with regions has its location on its last line.
+            closing = line[: len(line) - len(line.lstrip())] + "}"
+            ends = (i for i in range(index, min(index + 500, len(sources))) if raw_lines[i].startswith(closing))
+            source = (
+                next((sources[i] for i in ends if sources[i]), None) if raw.endswith("{") or ".while(" in raw else None
+            )
+        lines += _signature(line) if line.startswith("  func.func") else [Line(line, source)]
+    return lines
+
+
+def _signature(line: str) -> list[Line]:
+    if len(line) <= 120:
+        return [Line(line)]
+    return [Line(part) for part in re.sub(r"(?<=\()(?=%)|(?<=,) (?=%)|(?<=\)) (?=->)", "\n      ", line).splitlines()]
+
+
+def _renamed(line: str, pattern: str, names: dict[str, str]) -> str:
+    return re.sub(pattern, lambda match: f"%{names[match[0]]}" if match[0] in names else match[0], line)
+
+
+def of_hlo(module: hlo.Module, program: Program, locator: Locator | None) -> list[Line]:
+    """The entry first, and each computation after the first that calls it."""
+    entry = module.computations.get(module.entry, ())
+    parameters = sorted((step for step in entry if step.parameter is not None), key=lambda step: step.parameter or 0)
+    given = identifiers(parameter_names(program, len(parameters)))
+    names = {f"%{step.name}": name for step, name in zip(parameters, given, strict=False)}
+    order, lines = [module.entry], list[Line]()
+    for name in order:
+        lines.append(Line(f"{'ENTRY ' if name == module.entry else ''}%{name} {{"))
+        for step in module.computations.get(name, ()):
+            order += [called for called in step.called if called not in order]
+            line = _DEFAULT_LAYOUT.sub("", _HLO_NOISE.sub("", step.text))
+            line = re.sub(r" constant\(.{60,}\)", " constant(…)", _renamed(line, r"%[\w.-]+", names))
+            is_op = locator is not None and step.parameter is None
+            lines.append(Line(line, locator.source(module.site(step)) if locator and is_op else None))
+        lines += [Line("}"), Line("")]
+    return lines[:-1]

@@ -1,0 +1,39 @@
+"""The compiler passes that changed a module."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+from tenzr_lab.analysis import compare, hlo, listing
+from tenzr_lab.program.program import Program
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Pass:
+    name: str
+    text: str
+    """The whole module after it, as the compiler printed it."""
+    ops_before: int
+    ops: int
+    _readable: tuple[list[str], list[str]]
+
+    @functools.cached_property
+    def diff(self) -> str:
+        """What it changed, with metadata and renumbering left out."""
+        return "\n".join(compare.unified(compare.changes(*self._readable)))
+
+    def __repr__(self) -> str:
+        return f"<Pass {self.name}: {self.ops_before} → {self.ops} ops>"
+
+
+def that_changed(dumps: Iterable[tuple[str, str]], program: Program) -> list[Pass]:
+    """`dumps` has each pass's name and the module after it. The first is the module as it arrived."""
+    found, before, ops_before = [], None, 0
+    for name, text in dumps:
+        module = hlo.parse(text)
+        after = [line.text for line in listing.of_hlo(module, program, None)]
+        ops = sum(step.parameter is None for body in module.computations.values() for step in body)
+        if before is not None and compare.essence(before) != compare.essence(after):
+            found.append(Pass(name, text, ops_before, ops, (before, after)))
+        before, ops_before = after, ops
+    return found

@@ -1,0 +1,89 @@
+"""Two runs side by side."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from tenzr_lab import units
+from tenzr_lab.analysis import compare, hlo, memory
+from tenzr_lab.program.ir import count_ops
+from tenzr_lab.timing.table import is_apart
+from tenzr_lab.views import html, text
+from tenzr_lab.views.explorer import TITLES
+from tenzr_lab.views.page import Table
+from tenzr_lab.views.report import Findings
+
+_MAX_LINES = 400
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diff:
+    """What `tz.diff` returns. It displays as HTML, and prints as text."""
+
+    stage: str
+    _old: Findings
+    _new: Findings
+    _changes: Sequence[compare.Change]
+
+    @property
+    def changed(self) -> bool:
+        """Whether the listings differ by more than renumbering."""
+        return bool(self._changes)
+
+    def _figures(self) -> Table:
+        sides = self._old, self._new
+        rows = [
+            _row("ops", [count_ops(side.program.ops) if side.program else 0 for side in sides], "{:,.0f}".format),
+            _row("kernels", [*map(_kernels, sides)], lambda n: units.UNKNOWN if math.isnan(n) else f"{n:,.0f}"),
+            _row("memory traffic", [*map(_traffic, sides)], units.size),
+            _row("jit time", [side.row.jit_s if side.row else math.nan for side in sides], units.seconds),
+        ]
+        old, new = self._old.row, self._new.row
+        if old and new and not is_apart(old.jit_s, old.jit_iqr_s, new.jit_s, new.jit_iqr_s):
+            rows[-1][-1] = "within noise"
+        return Table(("", "before", "after", "change"), rows)
+
+    def _caption(self) -> str:
+        if len(self._changes) > _MAX_LINES:
+            return f"The last {len(self._changes) - _MAX_LINES:,} lines are left out; print the diff to see all."
+        if self.changed:
+            return "Renumbering is ignored. The two times come from separate runs."
+        is_same = self._old.program == self._new.program
+        return "No difference." if is_same else "The listings read alike, but the programs' keys differ."
+
+    def to_html(self) -> str:
+        shown = [
+            (kind, *(line and units.clip(line, 200) for line in pair)) for kind, *pair in self._changes[:_MAX_LINES]
+        ]
+        parts = {"title": TITLES[self.stage], "figures": self._figures(), "changes": shown, "caption": self._caption()}
+        return html.template("diff.html").render(parts)
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def _text(self, most: int | None) -> str:
+        lines = compare.unified(self._changes[:most])
+        caption = [] if most is None and len(self._changes) > _MAX_LINES else [self._caption()]
+        return "\n".join(
+            [f"tenzr · diff · {TITLES[self.stage]}", *text.table_lines(self._figures()), "", *lines, *caption]
+        )
+
+    def __str__(self) -> str:
+        return self._text(None)
+
+    def __repr__(self) -> str:
+        return self._text(_MAX_LINES)
+
+
+def _kernels(side: Findings) -> float:
+    return hlo.read(side.executable.compiled.optimised_text()).kernel_count if side.executable else math.nan
+
+
+def _traffic(side: Findings) -> float:
+    return estimates[1] if side.executable and (estimates := memory.traffic(side.executable)) else math.nan
+
+
+def _row(title: str, values: Sequence[float], show: Callable[[float], str]) -> list[str]:
+    old, new = values
+    change = "same" if old == new else f"{units.significant(new / old, 2)}×" if old > 0 and new >= 0 else units.UNKNOWN
+    return [title, show(old), show(new), change]
