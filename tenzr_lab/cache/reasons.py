@@ -41,7 +41,10 @@ def _differences(old: Outline, new: Outline) -> list[str]:
         # A new dtype or setting brings its own casts, which are no news.
         is_consequence = found and new.origin and old.origin == new.origin and len(old.inputs) == len(new.inputs)
         own = _op_changes(old.ops[: old.own_ops], new.ops[: new.own_ops])
-        found += [] if is_consequence else own or _op_changes(old.ops, new.ops)
+        # The ops of a function that came or went are no news either.
+        has_same_bodies = len({sum(op.has_bodies for op in side.ops[: side.own_ops]) for side in (old, new)}) == 1
+        inner = _op_changes(old.ops[old.own_ops :], new.ops[new.own_ops :]) if has_same_bodies else []
+        found += [] if is_consequence else own + inner
     elif found:
         # A size that changed brings new whole numbers, such as the divisor of a mean. Other literals are news.
         found += [change for pair in zip(old.ops, new.ops, strict=True) for change in _fraction_changes(*pair)]

@@ -67,7 +67,10 @@ def draw(nodes: Sequence[Node], links: Links) -> Graph:
     )
     ranks = _ranks(nodes)
     # A folded graph is small, and its cycles make ranks meaningless.
-    span = len(nodes) if any(node.kind == "folded" for node in nodes) else _MAX_SPAN
+    is_folded = any(node.kind == "folded" for node in nodes)
+    span = len(nodes) if is_folded else _MAX_SPAN
+    if is_folded:
+        graph.graph_attr.update(ranksep="0.35", nodesep="0.5")
     far = {source for i, node in enumerate(nodes) for source, _ in node.operands if ranks[i] - ranks[source] > span}
     tags = {index: f"#{number}" for number, index in enumerate(sorted(i for i in far if nodes[i].kind != "input"), 1)}
     clusters: dict[Groups, graphviz.Digraph] = {(): graph}
@@ -84,6 +87,10 @@ def draw(nodes: Sequence[Node], links: Links) -> Graph:
         inside.node(f"n{index}", _label(title, node.detail or (label(node.source) if node.source else "")), **style)
         for place, (source, type_) in enumerate(dict.fromkeys(node.operands)):
             tail, origin = f"n{source}", nodes[source]
+            # Two lines that feed each other, as a forward and a backward pass do, share one edge.
+            is_mutual = is_folded and any(other == index for other, _ in origin.operands)
+            if is_mutual and source > index:
+                continue
             if ranks[index] - ranks[source] > span:
                 tail = f"n{index}_{place}"
                 if origin.kind == "input":
@@ -91,7 +98,7 @@ def draw(nodes: Sequence[Node], links: Links) -> Graph:
                 else:
                     inside.node(tail, _label(f"from {tags[source]}"), **_STYLES["stub"])
             is_said = origin.kind == "input" or node.kind == "output" or not type_
-            graph.edge(tail, f"n{index}", None if is_said else _label(f" {type_} "))
+            graph.edge(tail, f"n{index}", None if is_said else _label(f" {type_} "), dir="both" if is_mutual else None)
     # Innermost first, since a subgraph is copied when it is added.
     for groups in sorted(filter(None, clusters), key=len, reverse=True):
         clusters[groups[:-1]].subgraph(clusters[groups])

@@ -121,7 +121,7 @@ def _speedup(row: Row) -> str:
     if math.isnan(row.speedup):
         return units.UNKNOWN
     figure = "within noise" if row.is_within_noise else f"{units.significant(row.speedup, 2)}×"
-    return figure + (" vs replay" if row.eager_method == "replay" else "")
+    return figure + " vs replay" * (row.eager_method == "replay") + " (eager compiles)" * bool(row.eager_compiles)
 
 
 def _break_even(row: Row) -> str:

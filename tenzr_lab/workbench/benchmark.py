@@ -193,7 +193,7 @@ def _remarks(
         remarks.append(f"There is no speed-up, since {record.partial}.")
     if eager.compiles:
         remarks.append(
-            f"Eager includes {units.significant(eager.compiles, 2)} JAX compiles per call; define jitted functions "
+            f"Eager includes JAX compiles, {eager.compiles:.2g} per call; define jitted functions "
             "and loop bodies once, in an earlier cell."
         )
     return remarks

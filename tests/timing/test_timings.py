@@ -70,7 +70,7 @@ def test_different_work_gets_no_speed_up(nb):
 def test_compiles_inside_the_eager_time_are_flagged(nb):
     row = nb.tenzr("y = jax.jit(lambda v: v + 1)(x)", "--budget 2s").timings.iloc[0]
     assert row.eager_compiles == 1
-    assert "JAX compiles per call" in row.remark
+    assert "JAX compiles, 1 per call" in row.remark
 
 
 def test_a_nested_callback_runs_again_only_with_time(nb):
