@@ -8,7 +8,7 @@ JUPYTER := PATH="$(abspath $(BIN)):$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(BIN)/jupy
 .PHONY: lab demo test lint bench
 
 lab: $(VENV)/.has-lab
-	$(JUPYTER) lab notebooks $(ARGS)
+	$(JUPYTER) lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 demo: $(VENV)/.has-lab
 	$(JUPYTER) nbconvert --to html --execute --output-dir build notebooks/tour.ipynb

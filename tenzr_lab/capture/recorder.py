@@ -15,7 +15,7 @@ from tenzr_lab.capture.record import Gap
 from tenzr_lab.compat import arrays, jaxprs, monitoring, observing, settings, sources
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.program.builder import Builder, constant
-from tenzr_lab.program.ir import Atom, Step, Value
+from tenzr_lab.program.ir import Atom, Op, Step, Value, count_ops
 from tenzr_lab.program.source import Source, innermost
 
 _MAX_GAPS = 20
@@ -38,7 +38,9 @@ class Recorder:
         self.gaps: dict[str, Gap] = {}
         self.settings: dict[str, Any] = {}
         self.partial: str | None = None
-        self.acted = self.stopped = False
+        self.acted = False
+        self._op_count = 0
+        self._called: set[str] = set()
         self.warm_seconds = 0.0
 
     @contextlib.contextmanager
@@ -64,7 +66,6 @@ class Recorder:
             )
         except Exception as error:  # noqa: BLE001 (the user's code is on the stack, and must go on)
             self.gaps["failed"] = Gap("failed", self._line(), "recording", error)
-            self.stopped = True
             observing.detach(self)
         self.warm_seconds -= time.perf_counter() - start
 
@@ -97,7 +98,7 @@ class Recorder:
         before, result_types = len(self.builder.ops), types[len(args) :]
         atoms = self.builder.add(frozen, [self.atoms.get(a, a) for a in operands], result_types, source, traceback)
         # A step may fold to no op at all, so steps have a bound of their own.
-        if len(self.builder.ops) > self.max_ops or len(self.steps) >= 4 * self.max_ops + 100:
+        if self._count(self.builder.ops[before:]) > self.max_ops or len(self.steps) >= 4 * self.max_ops + 100:
             del self.builder.ops[before:]
             return self._stop(f"it reached {self.max_ops:,} ops; raise --max-ops to see more")
 
@@ -107,6 +108,16 @@ class Recorder:
         self.atoms.update(zip(values, atoms, strict=True))
         self._follow(call, (*captured, *args), results, values, source)
         return None
+
+    def _count(self, new: Sequence[Op]) -> int:
+        """The ops so far. A function's first call is one op, so that a large model can be recorded.
+
+        Later calls count in full, since XLA compiles each copy: a training loop would take it minutes.
+        """
+        for op in new:
+            self._op_count += max(1, count_ops([op])) if op.operator.digest in self._called else 1
+            self._called.add(op.operator.digest)
+        return self._op_count
 
     def _follow(
         self,
@@ -159,7 +170,7 @@ class Recorder:
     def _stop(self, why: str) -> None:
         message = f"recording stopped here, and the report covers only what came before: {why}"
         self.gaps[message] = Gap("limit", self._line(), message)
-        self.partial, self.stopped = "recording stopped at a limit", True
+        self.partial = "recording stopped at a limit"
         self.liveness.freeze()
         observing.detach(self)
 

@@ -1,5 +1,6 @@
 """Running the user's own Python again, muted, and putting every binding back."""
 
+import abc
 import ast
 import collections
 import contextlib
@@ -9,7 +10,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 
@@ -20,10 +21,19 @@ _WAIT = "__tenzr_wait__"
 _MISSING: Any = object()
 
 
-class Rerun(Protocol):
+class Rerun(abc.ABC):
+    """Some code, and whether it may run again."""
+
+    _proof: purity.Proof | None = None
+    _objection: str | None = None
+
     def objection(self) -> str | None:
         """Why the code must not run again, as the end of "The code …". Ask after its real run."""
+        if self._proof is not None and not self._proof.still_holds():
+            return "changes a list, dict or NumPy array in place"
+        return self._objection
 
+    @abc.abstractmethod
     def prepared(self, results: Sequence[str]) -> contextlib.AbstractContextManager[Task]:
         """The task of running it. `results` are the variables that hold its outputs."""
 
@@ -41,13 +51,11 @@ class Cell:
     """Hides whatever else than `print` the cell may show."""
 
 
-class CellRerun:
+class CellRerun(Rerun):
     """Make it before the cell runs. With `force`, the cell may run again whatever it does."""
 
     def __init__(self, cell: Cell, *, force: bool) -> None:
         self._cell, self._force = cell, force
-        self._proof: purity.Proof | None = None
-        self._objection: str | None = None
         self._before: dict[str, Any] = {}
         statements, imported = _without_imports(cell.tree.body)
         try:
@@ -73,11 +81,6 @@ class CellRerun:
         # An old value that the cell never reads is not kept: the cell may be replacing it to free memory.
         for name in self._assigned & self._cell.locals.keys():
             self._before[name] = self._cell.locals[name] if name in self._proof.read else None
-
-    def objection(self) -> str | None:
-        if self._proof is not None and not self._proof.still_holds():
-            return "changes a list, dict or NumPy array in place"
-        return self._objection
 
     @contextlib.contextmanager
     def prepared(self, results: Sequence[str]) -> Iterator[Task]:
@@ -105,22 +108,15 @@ class CellRerun:
             yield Task(run, settle=_wait_for_everything if self._force else None)
 
 
-class CallRerun:
+class CallRerun(Rerun):
     """A function on fixed arguments. Make it before the function is traced."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, force: bool) -> None:
         self._fn, self._args, self._kwargs, self._force = fn, args, kwargs, force
-        self._proof: purity.Proof | None = None
-        self._objection: str | None = None
         try:
             self._proof = None if force else purity.prove_call(fn, (*args, *kwargs.values()))
         except purity.Impure as reason:
             self._objection = str(reason)
-
-    def objection(self) -> str | None:
-        if self._proof is not None and not self._proof.still_holds():
-            return "changes a list, dict or NumPy array in place"
-        return self._objection
 
     @contextlib.contextmanager
     def prepared(self, results: Sequence[str]) -> Iterator[Task]:

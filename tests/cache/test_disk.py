@@ -12,6 +12,8 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.cache import fileformat
+from tenzr_lab.compat.describe import describe
+from tenzr_lab.program.key import digest
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="permissions and signals")
 X = jnp.arange(3.0)
@@ -219,3 +221,11 @@ def test_any_change_to_a_file_is_detected():
         if changed != data:
             with pytest.raises(fileformat.Damaged):
                 fileformat.decode(changed)
+
+
+def test_keys_stay_as_they_were_stored():
+    """A changed key would orphan every file that a release wrote. Another JAX version misses anyway."""
+    described = describe({"a": (1, -0.0, None, np.dtype("int8"), np.arange(2, dtype="<i4"))})
+    assert digest(described).startswith("fb4c1f701e439a68")
+    key = tz.trace(lambda v: jax.nn.relu(v @ v + 0.5), jax.ShapeDtypeStruct((2, 2), "float32")).key
+    assert key.startswith({"0.10.2": "a64fb39955bdf602", "0.12.1": "d8fa979bb6d286e7"}.get(jax.__version__, ""))
