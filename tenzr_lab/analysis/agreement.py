@@ -31,9 +31,9 @@ def compare(eager: Sequence[Any], compiled: Sequence[Any]) -> list[Difference]:
 
 
 def interchangeable(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether two variants' results agree, to the precision of the coarser dtype."""
+    """Whether two variants' results agree, to the precision of the coarser dtype, however small they are."""
     return len(first) == len(second) and all(
-        _difference(*_coarser_last(a, b)).agrees for a, b in zip(first, second, strict=True)
+        _difference(*_coarser_last(a, b), least_scale=0.0).agrees for a, b in zip(first, second, strict=True)
     )
 
 
@@ -45,7 +45,7 @@ def _coarser_last(a: Any, b: Any) -> tuple[Any, Any]:
     return (b, a) if coarseness(a) > coarseness(b) else (a, b)
 
 
-def _difference(eager: Any, compiled: Any) -> Difference:
+def _difference(eager: Any, compiled: Any, least_scale: float = 1.0) -> Difference:
     got = arrays.to_host(compiled)
     # A function may return a Python number where its program returns an array.
     want = arrays.to_host(eager).astype(got.dtype, copy=False)
@@ -56,7 +56,7 @@ def _difference(eager: Any, compiled: Any) -> Difference:
     want, got = want.reshape(-1), got.reshape(-1)
     is_inexact = jnp.issubdtype(got.dtype, jnp.inexact)
     wide = np.complex128 if jnp.issubdtype(got.dtype, jnp.complexfloating) else np.float64
-    largest, scale = 0.0, 1.0
+    largest, scale = 0.0, least_scale
     for start in range(0, want.size, _CHUNK):
         a, b = want[start : start + _CHUNK], got[start : start + _CHUNK]
         with np.errstate(all="ignore"):

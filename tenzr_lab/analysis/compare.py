@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 _NAME = re.compile(r"[%@][\w.$'-]+")
-_DEFINITION = re.compile(r"\s*(?:ROOT )?((?:[%@][\w.$'-]+[^=]*)) = (?:\(.*?\) |\S+\[\S* )?\"?([\w.-]+)")
+_ARGUMENT = re.compile(r"(%[\w.$'-]+): tensor<")
 _CONTEXT = 2
 _EXACT_UP_TO = 1500  # Past this many lines, matching ignores very common ones, which keeps it from being quadratic.
 
@@ -19,31 +19,60 @@ class Change(NamedTuple):
 
 
 def changes(old: Sequence[str], new: Sequence[str]) -> list[Change]:
-    """The lines that differ, side by side, with a little context. Empty if there are none."""
+    """The lines that differ, side by side, with a little context. Empty if there are none.
+
+    Lines are matched with their generated names masked. Two that match still differ if their operands do not
+    come from lines that were matched with each other.
+    """
+    (old_masked, old_uses), (new_masked, new_uses) = _read(old), _read(new)
     is_large = max(len(old), len(new)) > _EXACT_UP_TO
-    matcher = difflib.SequenceMatcher(None, essence(old), essence(new), autojunk=is_large)
+    opcodes = difflib.SequenceMatcher(None, old_masked, new_masked, autojunk=is_large).get_opcodes()
+    partner = {
+        a: b for tag, i, j, k, m in opcodes if tag == "equal" for a, b in zip(range(i, j), range(k, m), strict=True)
+    }
+    taken = set(partner.values())
+
+    def is_same(a: int | None, b: int | None) -> bool:
+        return (a is not None and b is not None and partner.get(a) == b) and all(
+            part == other and (partner[x] == y if x in partner else y not in taken)
+            for (x, part), (y, other) in zip(old_uses[a], new_uses[b], strict=False)
+        )
+
+    rows = [
+        Change("same" if is_same(a, b) else "changed", None if a is None else old[a], None if b is None else new[b])
+        for _, i, j, k, m in opcodes
+        for a, b in itertools.zip_longest(range(i, j), range(k, m))
+    ]
+    near = {i + step for i, row in enumerate(rows) if row.kind == "changed" for step in range(-_CONTEXT, _CONTEXT + 1)}
     found: list[Change] = []
-    for group in matcher.get_grouped_opcodes(_CONTEXT):
-        found += [Change("skipped", None, None)] if found else []
-        for tag, i, j, k, m in group:
-            pairs = itertools.zip_longest(old[i:j], new[k:m])
-            found += [Change("same" if tag == "equal" else "changed", *pair) for pair in pairs]
+    for index, row in enumerate(rows):
+        if index in near:
+            found += [Change("skipped", None, None), row] if found and index - 1 not in near else [row]
     return found
 
 
-def essence(lines: Sequence[str]) -> list[str]:
-    """Each line with its generated names replaced by the op that defines them, which renumbering leaves alone."""
-    defined: dict[str, str] = {}
+def _read(lines: Sequence[str]) -> tuple[list[str], list[list[tuple[int, int]]]]:
+    """Each line with generated names masked; and for each of its operands, the line and place that define it."""
+    defined: dict[str, tuple[int, int]] = {}
+    inputs: set[str] = set()
+    masked, uses, is_entry = [], [], False
 
     def mask(match: re.Match[str]) -> str:
-        return defined.get(match[0]) or re.sub(r"[._]?[0-9]+\b", "", match[0])
+        name = match[0]
+        return name if name in inputs else "%" if name in defined else re.sub(r"[._][0-9]+\b", "", name)
 
-    masked = []
-    for line in lines:
-        if (definition := _DEFINITION.match(line)) and definition[2] != "parameter":
-            defined.update(dict.fromkeys(_NAME.findall(definition[1]), f"%<{definition[2]}>"))
+    for index, line in enumerate(lines):
+        is_entry = line.startswith("ENTRY") or (is_entry and line != "}")
+        inputs.update(_ARGUMENT.findall(line))
+        targets, equals, rest = line.partition(" = ")
+        results = _NAME.findall(targets) if equals and "func.func" not in targets else []
+        if is_entry and " parameter(" in rest:
+            inputs.update(results)
+        operands = _NAME.findall(rest if results else line)
+        uses.append([defined[name] for name in operands if name in defined and name not in inputs])
+        defined.update((name, (index, place)) for place, name in enumerate(results))
         masked.append(_NAME.sub(mask, line).replace("ROOT ", ""))
-    return masked
+    return masked, uses
 
 
 def unified(found: Sequence[Change]) -> list[str]:

@@ -7,6 +7,15 @@ from tenzr_lab.program import text
 from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
 
+# XLA replaces these instructions with new ones that have no metadata. The primitives that can lead to each:
+_REWRITTEN = {
+    "convolution": frozenset({"conv_general_dilated"}),
+    "dot": frozenset({"dot_general"}),
+    "reduce-window": frozenset(
+        f"{kind}{how}" for kind in ("cum", "reduce_", "reduce_window_") for how in ("sum", "prod", "max", "min")
+    ),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -32,6 +41,10 @@ def of_instruction(module: hlo.Module, kernel: hlo.Instruction, locator: Locator
             name = text.title(op.operator.bodies[0]) if op.is_call else op.name
             ops[site[0], step.scope if is_inner else ""] = step.scope.rpartition("/")[2] if is_inner else name
             sources.add(source)
+    for opcode in () if ops else _REWRITTEN.keys() & {step.opcode for step in (*module.inside(kernel), kernel)}:
+        if (op := locator.only_line_of(_REWRITTEN[opcode])) is not None:
+            ops[0, opcode] = op.name
+            sources.add(op.source)
     in_order = tuple(name for _, name in sorted(ops.items(), key=lambda item: item[0][0] or 0))
     lines = sorted(filter(None, sources), key=lambda source: (source.file, source.line))
     return Kernel(kernel.name, kernel.type, in_order, tuple({(s.file, s.line): s for s in lines}.values()))

@@ -1,6 +1,7 @@
 """The three stages as lines that a person can read, each with the source line that it came from."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ def identifiers(names: Sequence[str]) -> list[str]:
 def of_stablehlo(module: str, program: Program, sources: Sequence[Source | None]) -> list[Line]:
     lines, names, raw_lines = [], dict[str, str](), module.splitlines()
     for index, raw in enumerate(raw_lines):
-        line = _ATTRIBUTES.sub("", _LARGE_DENSE.sub("dense<…>", raw))
+        line = _ATTRIBUTES.sub("", _LARGE_DENSE.sub(lambda match: f"dense<… {zlib.crc32(match[0].encode()):08x}>", raw))
         if line.startswith("  func.func"):
             arguments = re.findall(r"(%arg[0-9]+):", line) if "public @main" in line else []
             names = dict(zip(arguments, identifiers(parameter_names(program, len(arguments))), strict=False))

@@ -1,7 +1,6 @@
 """The compiler passes that changed a module."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 
 from tenzr_lab.analysis import compare, hlo, listing
@@ -15,12 +14,8 @@ class Pass:
     """The whole module after it, as the compiler printed it."""
     ops_before: int
     ops: int
-    _readable: tuple[list[str], list[str]]
-
-    @functools.cached_property
-    def diff(self) -> str:
-        """What it changed, with metadata and renumbering left out."""
-        return "\n".join(compare.unified(compare.changes(*self._readable)))
+    diff: str
+    """What it changed, with metadata and renumbering left out."""
 
     def __repr__(self) -> str:
         return f"<Pass {self.name}: {self.ops_before} → {self.ops} ops>"
@@ -33,7 +28,7 @@ def that_changed(dumps: Iterable[tuple[str, str]], program: Program) -> list[Pas
         module = hlo.parse(text)
         after = [line.text for line in listing.of_hlo(module, program, None)]
         ops = sum(step.parameter is None for body in module.computations.values() for step in body)
-        if before is not None and compare.essence(before) != compare.essence(after):
-            found.append(Pass(name, text, ops_before, ops, (before, after)))
+        if before is not None and before != after and (changes := compare.changes(before, after)):
+            found.append(Pass(name, text, ops_before, ops, "\n".join(compare.unified(changes))))
         before, ops_before = after, ops
     return found

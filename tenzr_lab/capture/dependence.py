@@ -37,6 +37,12 @@ def frozen_reader(
     return None
 
 
+def deleted_array(roots: list[tuple[str, Any]], namespace: Mapping[str, Any]) -> str | None:
+    """The name of an array in these variables that has been deleted or donated."""
+    found = _reachable(roots, namespace)
+    return next((path for path, value in found if arrays.is_device_array(value) and value.is_deleted()), None)
+
+
 def _is_helper(value: Any, namespace: Mapping[str, Any]) -> bool:
     return type(value) is types.FunctionType and value.__globals__ is namespace
 
@@ -51,11 +57,11 @@ def _globals_read(code: types.CodeType) -> Iterator[str]:
 def _reachable(roots: list[tuple[str, Any]], namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     queue, seen = list(roots), set()
     for path, value in queue:
-        if id(value) in seen or arrays.is_device_array(value):
+        if id(value) in seen:
             continue
         seen.add(id(value))
         yield path, value
-        if len(queue) < _MAX_OBJECTS:
+        if len(queue) < _MAX_OBJECTS and not arrays.is_device_array(value):
             queue += _neighbours(path, value, namespace)
 
 

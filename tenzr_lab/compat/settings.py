@@ -9,6 +9,7 @@ from typing import Any
 
 from jax._src import config, core
 from jax._src import mesh as mesh_lib
+from jax._src.lib import _jax
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -101,6 +102,14 @@ def applied(settings: Settings) -> Iterator[None]:
 def _swap(stack: contextlib.ExitStack, state: Any, value: Any) -> None:
     stack.callback(state.set_local, state.get_local())
     state.set_local(value)
+
+
+def with_fresh_traces() -> contextlib.AbstractContextManager[None]:
+    """JAX neither uses the traces that it has cached so far, nor uses later the ones made in here.
+
+    This setting is part of every such cache's key. Clearing the caches would change what the notebook computes.
+    """
+    return config.jax_jit_cpp_cache_obj(_jax.PjitFunctionCache(capacity=1024))
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:

@@ -85,6 +85,7 @@ class Locator:
     """Answers in terms of `ops`, which may belong to another cell than the one that `sites` came from."""
 
     def __init__(self, sites: Sites, ops: Sequence[Op]) -> None:
+        self.only_line_of = functools.cache(self._only_line_of)
         self._ops = {old: ops[new] for old, new in _matching(sites.ops, _kinds(ops))}
         inner = list(_inner(ops, set()))
         pairs = reversed(_matching(sites.inner_ops, _kinds(inner)))
@@ -92,6 +93,18 @@ class Locator:
 
     def op(self, site: Site) -> Op | None:
         return None if site[0] is None else self._ops.get(site[0])
+
+    def _only_line_of(self, primitives: frozenset[str]) -> Op | None:
+        """An op of one of these kinds, if all of them, at any depth, come from one line."""
+        ops = [(op, op.source) for op in self._ops.values()]
+        for op, outer in ops:
+            ops += (
+                [(inner, inner.source or outer) for body in op.operator.bodies for inner in body.ops]
+                if len(ops) < 20_000
+                else []
+            )
+        found = {source: op for op, source in ops if op.call.primitive.name in primitives}
+        return next((dataclasses.replace(op, source=source) for source, op in found.items() if len(found) == 1), None)
 
     def source(self, site: Site) -> Source | None:
         op = self.op(site)

@@ -27,8 +27,8 @@ class Diff:
 
     @property
     def changed(self) -> bool:
-        """Whether the listings differ by more than renumbering."""
-        return bool(self._changes)
+        """Whether the listings differ by more than renumbering; for the program, also whether the keys do."""
+        return bool(self._changes) or (self.stage == "program" and self._old.program != self._new.program)
 
     def _figures(self) -> Table:
         sides = self._old, self._new
@@ -46,7 +46,7 @@ class Diff:
     def _caption(self) -> str:
         if len(self._changes) > _MAX_LINES:
             return f"The last {len(self._changes) - _MAX_LINES:,} lines are left out; print the diff to see all."
-        if self.changed:
+        if self._changes:
             return "Renumbering is ignored. The two times come from separate runs."
         is_same = self._old.program == self._new.program
         return "No difference." if is_same else "The listings read alike, but the programs' keys differ."

@@ -86,7 +86,7 @@ class Explorer:
                 units.clip(kernel.name, 40),
                 units.clip(kernel.type, 40),
                 units.listing([f"{name} ×{n}" if n > 1 else name for name, n in Counter(kernel.ops).items()], 10)
-                or "(added by the compiler)",
+                or "(unknown)",
                 units.listing([*map(links.label, kernel.sources)], 4),
             )
             for kernel in kernels[:_MAX_KERNELS]

@@ -17,7 +17,7 @@ def content(profile: Profile) -> Content:
     def where(kernel: Kernel, *, with_text: bool) -> str:
         if with_text and len(kernel.sources) == 1:
             return f"{kernel.sources[0]}: {units.clip(kernel.sources[0].text, 60)}"
-        return units.listing(list(dict.fromkeys(map(str, kernel.sources))), 4, "; ") or "(added by the compiler)"
+        return units.listing(list(dict.fromkeys(map(str, kernel.sources))), 4, "; ") or "(source unknown)"
 
     by_line = [(where(k, with_text=True), k.name, *figures(k)) for k in profile.by_source()[:_MAX_ROWS]]
     by_kernel = [(units.clip(k.name, 40), where(k, with_text=False), *figures(k)) for k in profile.kernels[:_MAX_ROWS]]

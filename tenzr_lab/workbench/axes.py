@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from tenzr_lab.errors import LimitError
@@ -72,9 +73,18 @@ def _values(word: str, text: str) -> list[Any]:
     raise ValueError(f"{clip(word, 40)!r} in {clip(text, 60)!r} is not a number, a range, a dtype or a word")
 
 
-def bound(value: Any) -> Any:
-    """What a variable is set to for a value that was typed on the magic's line."""
-    return DTYPES.get(value, value) if isinstance(value, str) else value
+def bound(value: Any, old: Any) -> Any:
+    """What a variable is set to for a value that was typed on the magic's line. One that holds text gets text."""
+    if not isinstance(value, str) or isinstance(old, str) or value not in DTYPES:
+        return value
+    check_dtype(DTYPES[value])
+    return DTYPES[value]
+
+
+def check_dtype(dtype: Any) -> None:
+    """JAX would quietly use 32 bits, and the row would have the wrong label."""
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(f"{jnp.dtype(dtype)} cannot be used while jax_enable_x64 is off")
 
 
 def from_mapping(axes: Mapping[str, Iterable[Any]]) -> list[Axis]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tenzr_lab.compat import arrays
 from tenzr_lab.units import clip
-from tenzr_lab.workbench.axes import DTYPES
+from tenzr_lab.workbench.axes import DTYPES, check_dtype
 
 _SPEC = re.compile(r"([^\W\d]\w*)=([^\W\d]\w*)?\[([^\[\]]*)\]")
 _FACTOR = re.compile(r"[0-9]{1,18}|[^\W\d]\w*")
@@ -48,8 +48,7 @@ class InputSpec:
             dtype = np.dtype(DTYPES.get(chosen, chosen) if isinstance(chosen, str) else chosen)
         except TypeError:
             raise ValueError(f"{self.dtype} is the dtype of {self.name}; got {clip(repr(chosen), 40)}") from None
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise ValueError(f"{self.name} cannot be {dtype} while jax_enable_x64 is off")
+        check_dtype(dtype)
         return shape, dtype
 
 

@@ -119,11 +119,18 @@ def _at(
 
 def _agreement(contenders: Sequence[benchmark.Contender]) -> list[bool | None]:
     """Whether each variant's results match the first's."""
+
+    def paths(contender: benchmark.Contender) -> list[str]:
+        return [value.name for value in contender.program.outputs]
+
     if len(contenders) < 2:
         return [None] * len(contenders)
     with settings.backstage():
         first = contenders[0].run()
-        return [True, *(agreement.interchangeable(first, other.run()) for other in contenders[1:])]
+        return [
+            True,
+            *(paths(c) == paths(contenders[0]) and agreement.interchangeable(first, c.run()) for c in contenders[1:]),
+        ]
 
 
 def plot(timings: pd.DataFrame, x: str | None = None) -> Figure:

@@ -1,11 +1,9 @@
 """`--sweep` and `--input`: running a cell again at each point, and leaving the notebook as its real run left it."""
 
-import copy
+import contextlib
 import dataclasses
-import functools
 import math
-import types
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +17,7 @@ from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import LimitError, first_line
 from tenzr_lab.timing.purity import assigned_names
 from tenzr_lab.timing.rerun import Cell
-from tenzr_lab.timing.table import Point, Row
+from tenzr_lab.timing.table import Point, Row, axes_of
 from tenzr_lab.views.report import Findings
 from tenzr_lab.workbench import axes, pacing, resize
 from tenzr_lab.workbench.examine import timing_tables
@@ -44,10 +42,19 @@ class CellSweep:
         self._code = cell.compile(cell.tree, cell.file, "exec")
         self._points = axes.grid(swept)
         self._variables = [axis.name for axis in swept if axis.name in self._before]
+        read = dependence.read_from_before(self._code)
+        self._roots = [(name, self._before[name]) for name in sorted(read) if name in self._before]
         self._check_axes([axis.name for axis in swept])
+        for point in self._points:
+            for name, value in point:
+                axes.bound(value, self._before.get(name))
         for spec in inputs:
             self._check_input(spec, {axis.name for axis in swept})
         self._check_helpers()
+        # `jit`, `scan` and their kin remember a function's trace, with the globals that it had then.
+        reads = dependence.variables_read([value for _, value in self._roots], cell.globals, self._changed())
+        self._isolated = settings.with_fresh_traces if reads else contextlib.nullcontext
+        self._gone_before = dependence.deleted_array(self._roots, cell.globals)
         self.interrupted = False
         self.first_options = dataclasses.replace(options, budget=pacing.share(options, len(self._points) + 1))
         """For the real run, which has a share of the budget too."""
@@ -84,12 +91,7 @@ class CellSweep:
                 raise LimitError(f"{spec.name} with the shape {list(shape)} would take {sizes}")
 
     def _check_helpers(self) -> None:
-        roots = [
-            (name, self._before[name])
-            for name in sorted(dependence.read_from_before(self._code))
-            if name in self._before
-        ]
-        if (found := dependence.frozen_reader(roots, self._cell.globals, self._changed())) is not None:
+        if (found := dependence.frozen_reader(self._roots, self._cell.globals, self._changed())) is not None:
             helper, name = found
             raise ValueError(
                 f"{helper} is jitted and reads {name}, so it would keep the value that it was first traced with; "
@@ -98,6 +100,10 @@ class CellSweep:
 
     def run(self, real: Findings, *, progress: bool) -> Findings:
         """Add the sweep's rows to the real run's findings. On Ctrl-C, `interrupted` is set and the rows so far stay."""
+        gone = dependence.deleted_array(self._roots, self._cell.globals)
+        if gone is not None and gone != self._gone_before:
+            message = f"there was no sweep, since the cell deleted or donated {gone}; pass a copy of it instead"
+            return dataclasses.replace(real, notes=(*real.notes, Note("unrecorded", None, message)))
         namespace, after = self._cell.locals, dict(self._cell.locals)
         origin, rows = origin_of(self._text, self._options), list[Row]()
         try:
@@ -130,17 +136,19 @@ class CellSweep:
             found.append(
                 Note("numerics", None, f"compiled and eager results disagree at {units.count(len(wrong), 'point')}")
             )
-        if len(rows) > 1 and len({row.key for row in rows}) == 1 and rows[0].key:
-            message = (
-                "every point gave the same program; the cell's arrays were made before it, so resize them with --input"
-            )
-            found.append(Note("unrecorded", None, message))
+        for axis in axes_of(rows):
+            keys = defaultdict(list)
+            for row in rows:
+                keys[repr([item for item in row.point if item[0] != axis])].append(row.key)
+            if all(len(same) > 1 and len(set(same)) == 1 and same[0] for same in keys.values()):
+                advice = "make sure that the cell reads it, and resize arrays that were made earlier with --input"
+                found.append(Note("unrecorded", None, f"{axis} did not change the program; {advice}"))
         return found
 
     def _row(self, point: Point) -> Row:
         cell = self._cell
         try:
-            with cell.muted(), settings.unobserved():
+            with cell.muted(), settings.unobserved(), self._isolated():
                 _replace_all(cell.locals, self._before | self._bindings(point))
                 variables = ChainMap(cell.locals, cell.globals)
                 options = dataclasses.replace(self.first_options, show=(), eager=False)
@@ -156,38 +164,13 @@ class CellSweep:
         return Row(signature=found.program.signature if found.program else "", error=problem, point=point)
 
     def _bindings(self, point: Point) -> dict[str, Any]:
-        bindings = {name: axes.bound(value) for name, value in point if name in self._variables}
+        bindings = {name: axes.bound(value, self._before[name]) for name, value in point if name in self._variables}
         for spec in self._inputs:
             array = self._before[spec.name]
             bindings[spec.name] = resize.resample(
                 array, *spec.resolve(ChainMap(dict(point), self._before), array.dtype)
             )
-        # `jit`, `scan` and their kin remember a function's trace. A copy neither uses that nor spoils it.
-        for name in self._readers:
-            bindings[name] = _copy(self._before[name])
         return bindings
-
-    @functools.cached_property
-    def _readers(self) -> list[str]:
-        functions = (
-            name for name, value in self._before.items() if type(value) in (types.FunctionType, functools.partial)
-        )
-        return [
-            name
-            for name in functions
-            if dependence.variables_read(self._before[name], self._cell.globals, self._changed())
-        ]
-
-
-def _copy(function: Any) -> Any:
-    if type(function) is not types.FunctionType:
-        return copy.copy(function)
-    new = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    new.__kwdefaults__ = function.__kwdefaults__
-    vars(new).update(vars(function))
-    return new
 
 
 def _replace_all(namespace: dict[str, Any], values: dict[str, Any]) -> None:

@@ -64,7 +64,7 @@ def test_the_ir_is_readable_and_the_raw_text_stays_valid(nb):
     report = nb.tenzr("y = f(jnp.tanh(p['w']))", "--no-time --show stablehlo,hlo")
     text = str(report)
     assert "@main(%p.w: tensor<4xf32>)" in text
-    assert "dense<…>" in text
+    assert re.search("dense<… [0-9a-f]{8}>", text)
     assert re.search(r"▾ Optimised HLO\n *│ ENTRY", text)
     assert "%p.w = f32[4] parameter(0)" in text
     assert not re.search("metadata=|backend_config|FileNames|result_info", text)
@@ -138,18 +138,18 @@ def test_passes(nb, cache, tmp_path, persistent):
         for name, value in settings.items():
             jax.config.update(name, value)
         jax.experimental.compilation_cache.compilation_cache.reset_cache()
-        report = nb.tenzr("y = jnp.sin(jnp.log(jnp.exp(x))) + 1")
+        report = nb.tenzr("y = jax.jit(jnp.sin)(x) + 1")
         found = {step.name: step for step in report.passes()}
     finally:
         for name, value in old.items():
             jax.config.update(name, value)
         jax.experimental.compilation_cache.compilation_cache.reset_cache()
-    assert any(re.search(r"(?m)^- .* log\(", step.diff) and step.ops < step.ops_before for step in found.values())
+    assert any(re.search(r"(?m)^- .* call\(", step.diff) and step.ops < step.ops_before for step in found.values())
     assert re.search(r"(?m)^\+ .* fusion\(", found["fusion"].diff)
     assert all(step.diff and step.text.startswith("HloModule") for step in found.values())
     assert cache.stats().compiles == 1
     assert "Passes" not in str(report)
-    assert "· fusion: " in str(nb.tenzr("y = jnp.sin(jnp.log(jnp.exp(x))) + 1", "--no-time --show passes"))
+    assert "· fusion: " in str(nb.tenzr("y = jax.jit(jnp.sin)(x) + 1", "--no-time --show passes"))
 
 
 @pytest.mark.parametrize("stage", listing.STAGES)
@@ -181,3 +181,22 @@ def test_the_diff_magic(nb):
     ):
         assert says in nb.attempt(f"%tenzr diff {line}").err
     assert "add(x, 2.0)" in Parsed(tz.diff().to_html()).text
+
+
+@pytest.mark.parametrize("stage", listing.STAGES)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("y = (h1 + h2) * h1", "y = (h1 + h2) * h2"),
+        ("y = (h1 @ h2) / (h2 @ h2)", "y = (lambda a, b: b / a)(h1 @ h2, h2 @ h2)"),
+        (
+            "y = jax.jit(lambda v: v.sum() * np.arange(99.0))(h1)",
+            "y = jax.jit(lambda v: v.sum() * np.arange(1, 100.0))(h1)",
+        ),
+    ],
+)
+def test_a_diff_sees_rewiring_and_large_constants(nb, stage, old, new):
+    nb.run("h1, h2 = jnp.eye(2) + 1, jnp.eye(2) + 2")
+    found = tz.diff(nb.tenzr(old), nb.tenzr(new), stage=stage)
+    # XLA itself prints a large constant as `{...}`.
+    assert found.changed or (stage == "hlo" and "keys differ" in str(found) and "arange" in old)

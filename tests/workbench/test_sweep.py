@@ -140,3 +140,20 @@ def test_the_profile_attributes_kernels_to_this_cells_lines(nb):
         assert profile.share.sum() == pytest.approx(1)
     assert "line 3: h = jnp.sort(a)" in str(report)
     assert nb.tenzr(cell).profile is None
+
+
+@pytest.mark.parametrize(
+    "variants", [(lambda a: a * 1e-5, lambda a: a * -1e-5), (lambda a: {"p": a}, lambda a: {"q": a})]
+)
+def test_small_results_and_their_structure_are_compared(variants):
+    with pytest.warns(RuntimeWarning, match="do not agree"):
+        tz.sweep(dict(zip("ab", variants, strict=True)), square, {"n": [2]}, budget=0.05)
+
+
+def test_a_kernel_that_xla_rewrote_is_attributed(nb):
+    nb.run("image, kernel = jnp.ones((1, 4, 16, 16)), jnp.ones((4, 4, 3, 3))")
+    profile = nb.tenzr(
+        "y = lax.conv(image, kernel, (1, 1), 'SAME')\nz = jnp.tanh(y)", "--no-time --show profile"
+    ).profile
+    assert (1,) in set(profile.lines)
+    assert set(profile[profile.kernel.str.startswith("conv")].lines) <= {(1,)}

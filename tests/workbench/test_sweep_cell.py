@@ -150,3 +150,36 @@ def test_the_parsers_accept_or_refuse_any_text():
             except ValueError as error:
                 assert "\n" not in str(error)
     assert accepted > 100
+
+
+@pytest.mark.parametrize(
+    ("setup", "use"),
+    [
+        ("class M:\n    def __call__(self, v):\n        return v * n\nm = M()", "jax.jit(m)(V)"),
+        ("class M:\n    def f(self, v):\n        return v * n\nf = M().f", "jax.jit(f)(V)"),
+        ("fs = {'b': lambda c, _: (c * n, None)}", "lax.scan(fs['b'], V, length=1)[0]"),
+    ],
+)
+def test_no_kind_of_callable_carries_a_swept_value_out(nb, setup, use):
+    nb.run(f"n = 4\n{setup}")
+    assert swept(nb, "y = " + use.replace("V", "x"), "--sweep n=8,16 --input x=[n]").key.nunique() == 2
+    assert nb.run(use.replace("V", "jnp.ones(8)")).value[0] == 4
+
+
+def test_a_cell_that_donates_is_not_swept(nb):
+    nb.run("n = 4\nstep = jax.jit(lambda v: v + 1, donate_argnums=0)")
+    report = nb.tenzr("x = step(x) * n", "--sweep n=8,16")
+    assert report.timings.empty
+    assert "no sweep, since the cell deleted or donated x" in report.notes[-1].message
+
+
+def test_each_idle_axis_is_named_and_text_stays_text(nb):
+    nb.run("d, mode = 3, 'a'")
+    report = nb.tenzr("y = x * len(mode)", "--sweep d=8,16 --sweep mode=bool,f32 --budget 500ms")
+    assert [note.message.partition(";")[0] for note in report.notes] == ["d did not change the program"]
+    assert report.timings.error.isna().all()
+
+
+def test_a_dtype_that_jax_would_narrow_is_refused(nb):
+    nb.run("dt = jnp.float32")
+    assert "jax_enable_x64" in nb.attempt("%%tenzr --sweep dt=f32,f64\ny = x.astype(dt)").err
