@@ -11,7 +11,9 @@ import jax
 
 from tenzr_lab.compat import arrays, monitoring
 
-_ROUNDS = 21
+# Few turns and long ones: after the other side's turn, a call takes about 15 ms to get back to its speed.
+_TURNS = 4
+_SAMPLES_PER_TURN = 5
 _COLD_START = 0.1  # An executable's first call can be 100 times its second, but only by about this many seconds.
 _SHARE = 0.5  # Of the budget, planned for samples. The rest absorbs warming up and a busy machine.
 
@@ -66,7 +68,7 @@ def measure(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
     compiled and left no time for another.
     """
     deadline = time.perf_counter() + budget
-    target = budget * _SHARE / (_ROUNDS * len(tasks))
+    target = budget * _SHARE / (_TURNS * _SAMPLES_PER_TURN * len(tasks))
     with monitoring.counting_compiles() as compiles:
         samplers = [_Sampler(task, compiles) for task in tasks]
         for sampler in samplers:
@@ -75,9 +77,9 @@ def measure(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
         deadline = max(deadline, time.perf_counter() + budget * _SHARE)
         for sampler in samplers:
             sampler.calibrate(target, budget, deadline)
-        for _ in range(_ROUNDS):
-            for sampler in samplers:
-                sampler.sample(deadline)
+        turns = samplers * _TURNS
+        for index, sampler in enumerate(turns):
+            sampler.take_turn((deadline - time.perf_counter()) / (len(turns) - index), deadline)
     return [sampler.result() for sampler in samplers]
 
 
@@ -122,11 +124,14 @@ class _Sampler:
         self._number = max(1, round(target / self._seconds))
         self._is_quick = self._seconds < 3 * target
 
-    def sample(self, deadline: float) -> None:
-        if self._fits(deadline):
-            if self._is_quick:
-                self._task.run()  # The other side's turn has left the CPU's caches and XLA's threads cold.
-            self._samples.append(self._time())
+    def take_turn(self, share: float, deadline: float) -> None:
+        """One sample if the deadline allows, and more while they fit in `share` seconds."""
+        end = time.perf_counter() + share
+        if self._is_quick and self._fits(end):
+            self._time()  # The other side's turn has left the CPU's caches and XLA's threads cold.
+        for index in range(_SAMPLES_PER_TURN):
+            if self._fits(end if index else deadline):
+                self._samples.append(self._time())
 
     def _fits(self, deadline: float) -> bool:
         return time.perf_counter() + self._seconds * self._number <= deadline

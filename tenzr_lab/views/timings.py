@@ -53,12 +53,20 @@ def _table(rows: Sequence[Row], figures: Sequence[Column]) -> Table:
     labels: list[Column] = [(axis, _axis_cell(axis)) for axis in axes_of(shown)]
     if len({row.variant for row in shown if row.variant}) > 1:
         labels.append(("variant", lambda row: units.clip(row.variant, 30)))
-    width = 40 if labels else 70
-    labels.append(
-        ("signature", lambda row: "failed" if row.error else units.clip(row.signature, width) or "(no inputs)")
-    )
+    width = 40 if labels else 56
+    labels.append(("signature", lambda row: "failed" if row.error else _signature(row, shown, width) or "(no inputs)"))
     columns = [*labels, *figures]
     return Table([title for title, _ in columns], [[cell(row) for _, cell in columns] for row in shown], len(labels))
+
+
+def _signature(row: Row, rows: Sequence[Row], width: int) -> str:
+    """One that must be cut starts with the inputs that tell it from the other rows."""
+    if len(row.signature) <= width:
+        return row.signature
+    common = set(row.signature.split(", ")).intersection(
+        *(other.signature.split(", ") for other in rows if other.signature)
+    )
+    return units.clip(", ".join(sorted(row.signature.split(", "), key=common.__contains__)), width)
 
 
 def _axis_cell(axis: str) -> Callable[[Row], str]:

@@ -157,3 +157,9 @@ def test_a_kernel_that_xla_rewrote_is_attributed(nb):
     ).profile
     assert (1,) in set(profile.lines)
     assert set(profile[profile.kernel.str.startswith("conv")].lines) <= {(1,)}
+
+
+def test_long_signatures_show_where_they_differ():
+    weights = ", ".join(f"params[{index}]: f32[64,64]" for index in range(9))
+    rows = timings.table([Row(f"{weights}, batch: f32[{n}]") for n in (8, 32)]).rows
+    assert [cells[0].split(", ")[0] for cells in rows] == ["batch: f32[8]", "batch: f32[32]"]
