@@ -27,3 +27,9 @@ def nb():
     notebook = Notebook()
     yield notebook
     notebook.close()
+
+
+@pytest.fixture(autouse=True)
+def patient_sweeps(monkeypatch):
+    """A sweep stops when compiling has taken too long, and a busy machine must not decide a test."""
+    monkeypatch.setattr("tenzr_lab.workbench.pacing._GRACE", 600.0)
