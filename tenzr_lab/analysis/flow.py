@@ -38,7 +38,7 @@ def of_stage(stage: str, program: Program, executable: Executable | None) -> lis
     assert executable is not None
     locator = Locator(executable.sites, program.ops)
     if stage == "hlo":
-        return _of_hlo(hlo.read(executable.compiled.optimised_text()), program, locator)
+        return _of_hlo(hlo.of_executable(executable), program, locator)
     return _of_stablehlo(executable.stablehlo, program, [*map(locator.source, executable.sites.stablehlo)])
 
 

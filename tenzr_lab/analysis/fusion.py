@@ -3,6 +3,7 @@
 import dataclasses
 
 from tenzr_lab.analysis import hlo
+from tenzr_lab.analysis.folding import place
 from tenzr_lab.program import text
 from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
@@ -32,7 +33,8 @@ def kernels(module: hlo.Module, locator: Locator) -> list[Kernel]:
 
 def of_instruction(module: hlo.Module, kernel: hlo.Instruction, locator: Locator) -> Kernel:
     ops, sources = {}, set()
-    for step in (*module.inside(kernel), kernel):
+    steps = (*module.inside(kernel), kernel)
+    for step in steps:
         site = module.site(step)
         if step.opcode not in ("parameter", "constant") and (op := locator.op(site)) is not None:
             source = locator.source(site)
@@ -41,10 +43,10 @@ def of_instruction(module: hlo.Module, kernel: hlo.Instruction, locator: Locator
             name = text.title(op.operator.bodies[0]) if op.is_call else op.name
             ops[site[0], step.scope if is_inner else ""] = step.scope.rpartition("/")[2] if is_inner else name
             sources.add(source)
-    for opcode in () if ops else _REWRITTEN.keys() & {step.opcode for step in (*module.inside(kernel), kernel)}:
+    for opcode in () if ops else _REWRITTEN.keys() & {step.opcode for step in steps}:
         if (op := locator.only_line_of(_REWRITTEN[opcode])) is not None:
             ops[0, opcode] = op.name
             sources.add(op.source)
     in_order = tuple(name for _, name in sorted(ops.items(), key=lambda item: item[0][0] or 0))
-    lines = sorted(filter(None, sources), key=lambda source: (source.file, source.line))
-    return Kernel(kernel.name, kernel.type, in_order, tuple({(s.file, s.line): s for s in lines}.values()))
+    lines = sorted(filter(None, sources), key=place)
+    return Kernel(kernel.name, kernel.type, in_order, tuple({place(source): source for source in lines}.values()))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tenzr_lab.compat.sources import is_user_file
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program.sites import Site, op_index
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*)?\{$")
@@ -97,9 +98,14 @@ class Module:
         return not any(step.opcode in ("while", "conditional", "custom-call") for step in self.scheduled())
 
 
+def of_executable(executable: Executable) -> Module:
+    """An executable's optimised module."""
+    return _parse_once(executable.compiled.optimised_text())
+
+
 @functools.lru_cache(maxsize=16)
-def read(text: str) -> Module:
-    """`parse`, for text that several views will ask about."""
+def _parse_once(text: str) -> Module:
+    # Several views of one report ask about the same text.
     return parse(text)
 
 

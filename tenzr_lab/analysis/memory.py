@@ -15,7 +15,7 @@ def traffic(executable: Executable) -> tuple[float, float] | None:
     # The compiler may unroll a short loop, which the estimate from before still counts once.
     if before is None or after is None or "stablehlo.while" in executable.stablehlo:
         return None
-    return (before, after) if hlo.read(compiled.optimised_text()).is_countable else None
+    return (before, after) if hlo.of_executable(executable).is_countable else None
 
 
 def peak(executable: Executable) -> float:

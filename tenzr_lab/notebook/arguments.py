@@ -100,7 +100,7 @@ def _parser() -> Parser:
 PARSER = _parser()
 
 
-def parse(line: str, defaults: Options) -> Arguments:
+def parse(line: str) -> Arguments:
     """Raises a one-line `UsageError` for anything that is wrong with the line."""
     try:
         words = shlex.split(
@@ -123,7 +123,7 @@ def parse(line: str, defaults: Options) -> Arguments:
         refuse(f"-o takes the name of a variable, got {output!r}")
     try:
         swept, inputs = [*map(axes.parse, values.pop("sweep"))], [*map(resize.parse, values.pop("input"))]
-        chosen = options.parse(values, options.CELL_OPTIONS, defaults)
+        chosen = options.parse(values, options.CELL_OPTIONS)
         return Arguments(chosen, output, quiet, wants_help, swept, inputs)
     except (ValueError, TenzrError) as error:
         refuse(str(error))

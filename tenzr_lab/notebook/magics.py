@@ -12,7 +12,7 @@ from tenzr_lab.errors import TenzrError
 from tenzr_lab.notebook import arguments, commands
 from tenzr_lab.notebook.arguments import Arguments
 from tenzr_lab.notebook.cell import Body, awaits
-from tenzr_lab.workbench.options import Options, suggestion
+from tenzr_lab.workbench.options import suggestion
 from tenzr_lab.workbench.recording import Run
 from tenzr_lab.workbench.report import publish
 from tenzr_lab.workbench.sweep_cell import CellSweep
@@ -32,7 +32,7 @@ class TenzrMagics(Magics):
     @no_var_expand
     @cell_magic
     def tenzr(self, line: str, cell: str) -> Any:
-        given = arguments.parse(line, Options())
+        given = arguments.parse(line)
         if given.help:
             return print(arguments.PARSER.format_help())
         body, run, sweep = self._prepare(given, cell)
@@ -51,7 +51,7 @@ class TenzrMagics(Magics):
 
     async def tenzr_async(self, line: str, cell: str) -> Any:
         """The same, for a cell with `await` at its top level."""
-        given = arguments.parse(line, Options())
+        given = arguments.parse(line)
         if given.help:
             return print(arguments.PARSER.format_help())
         body, run, sweep = self._prepare(given, cell)

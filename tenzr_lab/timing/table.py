@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tenzr_lab.errors import first_line
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -62,6 +64,11 @@ class Row:
 
 COLUMNS = tuple(field.name for field in dataclasses.fields(Row) if field.name != "point")
 _PLAIN_COLUMNS = COLUMNS[: COLUMNS.index("variant")]
+
+
+def failed_row(error: BaseException, point: Point = ()) -> Row:
+    """The row of a sweep point at which the user's code raised."""
+    return Row(error=f"{type(error).__name__}: {first_line(error)}", point=point)
 
 
 def is_apart(a: float, a_iqr: float, b: float, b_iqr: float) -> bool:

@@ -76,7 +76,7 @@ class Diff:
 
 
 def _kernels(side: Findings) -> float:
-    return hlo.read(side.executable.compiled.optimised_text()).kernel_count if side.executable else math.nan
+    return hlo.of_executable(side.executable).kernel_count if side.executable else math.nan
 
 
 def _traffic(side: Findings) -> float:

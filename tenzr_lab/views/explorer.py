@@ -79,7 +79,7 @@ class Explorer:
 
     def fusion(self) -> Content:
         assert self.executable is not None
-        module = hlo.read(self.executable.compiled.optimised_text())
+        module = hlo.of_executable(self.executable)
         kernels = fusion.kernels(module, Locator(self.executable.sites, self.program.ops))
         rows = [
             (

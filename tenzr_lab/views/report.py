@@ -91,7 +91,7 @@ def _summary(found: Findings) -> list[str]:
     ops = units.count(count_ops(found.program.ops), "op")
     if found.executable is None:
         return [ops]
-    module = hlo.read(found.executable.compiled.optimised_text())
+    module = hlo.of_executable(found.executable)
     traffic = "memory traffic unknown"
     if (estimates := memory.traffic(found.executable)) is not None:
         traffic = f"memory traffic {' → '.join(map(units.size, estimates))} (XLA's estimate)"

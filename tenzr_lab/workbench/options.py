@@ -38,7 +38,7 @@ class Options:
         return self.name and f"name {self.name}"
 
 
-def parse(given: Mapping[str, Any], known: Iterable[str], defaults: Options = Options()) -> Options:
+def parse(given: Mapping[str, Any], known: Iterable[str]) -> Options:
     """Check options that are spelled as keywords. One that is None takes its default.
 
     Raises:
@@ -53,7 +53,7 @@ def parse(given: Mapping[str, Any], known: Iterable[str], defaults: Options = Op
         if values.get("time"):
             raise ValueError("time and no-time contradict each other; give one of them")
         values["time"] = False
-    return dataclasses.replace(defaults, **values, has_budget="budget" in values)
+    return Options(**values, has_budget="budget" in values)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ def measure(contender: Contender, budget: float) -> profile.Profile:
             wait(compiled.run(*inputs))
 
     with settings.backstage(), settings.applied(program.settings):
-        module = hlo.read(compiled.optimised_text())
+        module = hlo.of_executable(contender.executable)
         return profile.attribute(
             module, Locator(contender.executable.sites, program.ops), profiling.kernel_events(run, module.name), runs
         )

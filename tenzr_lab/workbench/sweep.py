@@ -11,7 +11,6 @@ from tenzr_lab.analysis import agreement
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.capture.tracing import function_name
 from tenzr_lab.compat import settings
-from tenzr_lab.errors import first_line
 from tenzr_lab.timing import table
 from tenzr_lab.timing.table import Point, Row
 from tenzr_lab.views import frames
@@ -88,22 +87,19 @@ def _at(
     static_argnums: int | Sequence[int],
     options: Options,
 ) -> dict[str, Row]:
-    def failure(error: Exception) -> Row:
-        return Row(error=f"{type(error).__name__}: {first_line(error)}")
-
     try:
         args = make_args(**dict(point))
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"make_args must return a tuple of arguments, got {type(args).__name__}")
     except Exception as error:  # noqa: BLE001 (the user's code, at a point where it may not work)
-        return dict.fromkeys(variants, failure(error))
+        return dict.fromkeys(variants, table.failed_row(error))
     rows, contenders = {}, {}
     for name, fn in variants.items():
         notes: list[Note] = []
         try:
             record, subject = capture(fn, args, {}, static_argnums, options, notes)
         except Exception as error:  # noqa: BLE001 (the same)
-            rows[name] = failure(error)
+            rows[name] = table.failed_row(error)
             continue
         subject = dataclasses.replace(subject, name=name)
         if (contender := assess(record, subject, options, notes)[1]) is None:

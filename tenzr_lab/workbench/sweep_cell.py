@@ -14,10 +14,10 @@ from tenzr_lab.analysis import memory
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.capture import dependence
 from tenzr_lab.compat import arrays, settings
-from tenzr_lab.errors import LimitError, first_line
+from tenzr_lab.errors import LimitError
 from tenzr_lab.timing.purity import assigned_names
 from tenzr_lab.timing.rerun import Cell
-from tenzr_lab.timing.table import Point, Row, axes_of
+from tenzr_lab.timing.table import Point, Row, axes_of, failed_row
 from tenzr_lab.views.report import Findings
 from tenzr_lab.workbench import axes, pacing, resize
 from tenzr_lab.workbench.examine import timing_tables
@@ -157,7 +157,7 @@ class CellSweep:
                     exec(self._code, cell.globals, cell.locals)
                 found = run.findings()
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's code, at a point where it may not work)
-            return Row(error=f"{type(error).__name__}: {first_line(error)}", point=point)
+            return failed_row(error, point)
         if found.row is not None:
             return found.row
         problem = str(found.notes[-1]) if found.notes else "no array operation ran"
