@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tenzr_lab.capture.inputs import MAX_RETAINED_BYTES, Inputs, TooMuchRetained
+from tenzr_lab.capture.interrupts import redelivering_interrupts
 from tenzr_lab.capture.liveness import Liveness
 from tenzr_lab.capture.names import Names
 from tenzr_lab.capture.record import Gap
@@ -50,7 +51,12 @@ class Recorder:
             yield
             return
         start = time.perf_counter()
-        with monitoring.counting_compiles() as compiles, self.liveness, observing.observing(self):
+        with (
+            redelivering_interrupts(),
+            monitoring.counting_compiles() as compiles,
+            self.liveness,
+            observing.observing(self),
+        ):
             yield
         self.warm_seconds += compiles.without(time.perf_counter() - start)
 
