@@ -23,6 +23,7 @@ from tenzr_lab.workbench.jit import jit
 from tenzr_lab.workbench.recording import record
 from tenzr_lab.workbench.report import Report, last
 from tenzr_lab.workbench.sweep import plot, sweep
+from tenzr_lab.workbench.watching import watch
 
 if _typing.TYPE_CHECKING:
     from tenzr_lab.notebook.inspector import CacheInspector
@@ -54,6 +55,7 @@ __all__ = [
     "record",
     "sweep",
     "trace",
+    "watch",
 ]
 
 

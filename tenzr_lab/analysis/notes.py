@@ -10,9 +10,9 @@ import numpy as np
 from tenzr_lab.analysis.agreement import Difference
 from tenzr_lab.capture.record import Gap
 from tenzr_lab.errors import first_line
-from tenzr_lab.program.ir import Constant, bodies_in
+from tenzr_lab.program.ir import Constant, Op, bodies_in
 from tenzr_lab.program.program import Program
-from tenzr_lab.program.source import innermost
+from tenzr_lab.program.source import line_in
 from tenzr_lab.units import listing
 
 
@@ -42,14 +42,18 @@ def of_gap(gap: Gap) -> Note:
     return Note(gap.kind, gap.line, gap.message)
 
 
-def no_inputs(program: Program) -> list[Note]:
+def first_line_of(ops: Sequence[Op], file: str) -> int | None:
+    return next((line for op in ops if (line := line_in(op.traceback, file)) is not None), None)
+
+
+def no_inputs(program: Program, file: str) -> list[Note]:
     if program.inputs or not program.ops:
         return []
     message = (
         "the program has no inputs, so the compiler may compute its results ahead of time and the JIT time "
         "may measure only a copy; create the arrays in an earlier cell"
     )
-    return [Note("no-inputs", None, message)]
+    return [Note("no-inputs", first_line_of(program.ops, file), message)]
 
 
 def numerics(program: Program, differences: Sequence[Difference], file: str) -> list[Note]:
@@ -63,8 +67,7 @@ def numerics(program: Program, differences: Sequence[Difference], file: str) -> 
             return f"{name} has NaN or infinity in other places"
         return f"{name} differs by {difference.largest:.2g} (tolerance {difference.tolerance:.2g})"
 
-    producer = next((op for op in program.ops if program.results[wrong[0]] in op.outputs), None)
-    source = None if producer is None else innermost(producer.traceback, file)
+    line = first_line_of([op for op in program.ops if program.results[wrong[0]] in op.outputs], file)
     cause = "The compiler fuses and reorders arithmetic; avoid cancellation and overflow, or use a wider dtype."
     ops = (*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops))
     if any(
@@ -73,4 +76,4 @@ def numerics(program: Program, differences: Sequence[Difference], file: str) -> 
         cause += " Or a NumPy array that a jitted function closes over has changed since JAX compiled that."
     found = listing([says(index) for index in wrong])
     message = f"compiled and eager results disagree: {found}. {cause} Your variables hold the eager results"
-    return [Note("numerics", None if source is None else source.line, message)]
+    return [Note("numerics", line, message)]

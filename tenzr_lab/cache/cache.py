@@ -8,8 +8,9 @@ import heapq
 import operator
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tenzr_lab.cache.disk import Disk
 from tenzr_lab.cache.ledger import Domain, Event, Ledger, Lookup
@@ -20,6 +21,7 @@ from tenzr_lab.units import count, size
 if TYPE_CHECKING:
     import pandas as pd
 
+_T = TypeVar("_T")
 _BY_KEY = Lookup(True, "program", "asked for by its key")
 _ENTRY_COLUMNS = "key name domain signature compiler hits compile_s bytes last_used pinned reason disk"
 
@@ -233,3 +235,12 @@ def get_cache() -> Cache:
         if _shared is None:
             _shared = Cache()
         return _shared
+
+
+def remembered(name: str, make: Callable[[], _T]) -> _T:
+    """State of the layers above, kept with the process-wide cache so that clearing it forgets that too."""
+    ledger = ledger_of(get_cache())
+    with ledger.lock:
+        if name not in ledger.history:
+            ledger.history[name] = make()
+        return ledger.history[name]

@@ -90,14 +90,10 @@ def _typed(aval: Any) -> str:
 
 
 def _input(value: Value) -> InputOutline:
-    place = "uncommitted"
-    if value.placement is not None:
-        spec = getattr(value.placement, "spec", None)
-        place = f"committed to {text.devices(value.placement)}" + ("" if spec is None else f" as {spec}")
     return InputOutline(
         value.name,
         Fact(_typed(value.aval), describe_type(value.aval)),
-        Fact(place, describe(value.placement)),
+        Fact(text.commitment(value.placement), describe(value.placement)),
     )
 
 

@@ -1,12 +1,13 @@
 """Which of the functions within a cell's reach read certain notebook variables."""
 
 import dis
+import functools
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tenzr_lab.capture import names
-from tenzr_lab.compat import arrays, sources, wrappers
+from tenzr_lab.compat import arrays, wrappers
 
 _MAX_OBJECTS = 50_000
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
@@ -43,6 +44,27 @@ def deleted_array(roots: list[tuple[str, Any]], namespace: Mapping[str, Any]) ->
     return next((path for path, value in found if arrays.is_device_array(value) and value.is_deleted()), None)
 
 
+def read_by(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """The variables that a function reads, without the globals that only share a name with an attribute."""
+    attributes = _attributes_only(function.__code__)
+    return [(name, item) for name, item in names.variables_used_by(function) or [] if name not in attributes]
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_only(code: types.CodeType) -> frozenset[str]:
+    return frozenset(names.global_names(code)) - {*_globals_read(code), *code.co_freevars, *code.co_varnames}
+
+
+def functions_within_reach(values: Sequence[Any]) -> list[Any]:
+    """Those of these values that are callable, and what the user's functions among them can call."""
+    found = {id(value): value for value in values if callable(value)}
+    for value in (queue := list(found.values())):
+        for _, item in read_by(value) if type(value) is types.FunctionType else ():
+            if callable(item) and id(item) not in found:
+                queue.append(found.setdefault(id(item), item))
+    return queue
+
+
 def _is_helper(value: Any, namespace: Mapping[str, Any]) -> bool:
     return type(value) is types.FunctionType and value.__globals__ is namespace
 
@@ -70,10 +92,7 @@ def _neighbours(path: str, value: Any, namespace: Mapping[str, Any]) -> list[tup
     if (inside := wrappers.wrapped_functions(value)) is not None:
         return [(path, function) for function in inside]
     if kind is types.FunctionType:
-        read = set(_globals_read(value.__code__))
-        used = names.variables_used_by(value) or []
-        is_attribute = set(value.__code__.co_names) - read if sources.is_user_file(value.__code__.co_filename) else ()
-        return [(name or path, item) for name, item in used if name not in is_attribute]
+        return [(name or path, item) for name, item in read_by(value)]
     if issubclass(kind, type):
         own = [base for base in value.__mro__ if vars(base).get("__module__") == namespace.get("__name__")]
         return [(f"{base.__name__}.{name}", member) for base in own for name, member in vars(base).items()]

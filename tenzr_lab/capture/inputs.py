@@ -39,12 +39,27 @@ class Inputs:
     def __init__(self) -> None:
         self.all: list[Input] = []
         self._by_identity: dict[int, Input] = {}
-        self._bytes = 0
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._bytes = self._copied_bytes = 0
+
+    def __contains__(self, array: object) -> bool:
+        known = self._by_identity.get(id(array))
+        return known is not None and known.data is array
+
+    def keep_a_copy(self, array: Any) -> None:
+        """Of an array that is about to be donated, if there is room."""
+        if array.is_deleted() or not array.is_fully_addressable:
+            return
+        self._copied_bytes += array.size * array.dtype.itemsize
+        if self._copied_bytes <= MAX_RETAINED_BYTES:
+            self._copies[id(array)] = array, arrays.device_copy(array)
+
+    def data_of(self, item: Input) -> Any:
+        return self._copies.get(id(item.data), (None, item.data))[1]
 
     def of_device_array(self, array: Any, source: Source | None) -> Input:
-        known = self._by_identity.get(id(array))
-        if known is not None and known.data is array:
-            return known
+        if array in self:
+            return self._by_identity[id(array)]
         self._check_room(0)
         value = Value("", arrays.abstract(array), arrays.placement(array))
         return self._add(Input(value, array, weakref.ref(array), source), id(array))
@@ -79,6 +94,7 @@ class Inputs:
     def release(self) -> None:
         self.all.clear()
         self._by_identity.clear()
+        self._copies.clear()
 
 
 def _distinct(candidates: Any) -> list[np.ndarray]:

@@ -6,7 +6,9 @@ rule, since any of them could have an effect that a plain run would not have.
 
 import collections
 import contextlib
+import enum
 import functools
+import inspect
 import itertools
 import re
 import types
@@ -16,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from tenzr_lab.compat import arrays, sources
+from tenzr_lab.compat import arrays, refs, sources
 from tenzr_lab.units import clip
 
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 20_000  # For each variable, so that a long list of numbers cannot use up the others' share.
 _MAX_TOTAL = 100_000
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_NAMED = (*arrays.DEVICE_ARRAYS, refs.Ref)
 _HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
 
 
@@ -57,8 +60,13 @@ class Names:
                     roots.extend(used)
         return self
 
+    def alias(self, array: Any, other: object) -> None:
+        """Give an array the name of something else."""
+        if (name := self.of(other)) is not None:
+            self._note(array, name)
+
     def _note(self, value: Any, name: str) -> bool:
-        if type(value) not in arrays.DEVICE_ARRAYS and not issubclass(type(value), np.ndarray):
+        if type(value) not in _NAMED and not issubclass(type(value), np.ndarray):
             return False
         if self.of(value) is None:
             self._found[id(value)] = weakref.ref(value), clip(name, 200)
@@ -76,6 +84,59 @@ def every_variable(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in list(namespace.items()) if not _HISTORY.fullmatch(str(name))]
 
 
+def in_frame(frame: types.FrameType) -> Mapping[str, Any]:
+    """The variables that a running frame sees."""
+    code, live = frame.f_code, frame.f_locals
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return collections.ChainMap(live, frame.f_globals)
+    local = dict(live)
+    if type(live) is dict:
+        # Before Python 3.13 this is a snapshot that the frame keeps, and with it arrays that the code deletes.
+        for name in _local_names(code):
+            live.pop(name, None)
+    return collections.ChainMap(local, frame.f_globals)
+
+
+def of_frame(frame: types.FrameType) -> list[tuple[str, Any]]:
+    """Those of them that its code mentions."""
+    variables, code = in_frame(frame), frame.f_code
+    words = dict.fromkeys((*_local_names(code), *global_names(code)))
+    return [(name, variables[name]) for name in words if name in variables and name.isidentifier()]
+
+
+def _local_names(code: types.CodeType) -> tuple[str, ...]:
+    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+
+
+def unwrapped(value: Any) -> list[Any]:
+    """A callable, and each one that it wraps in turn."""
+    layers = [value]
+    while len(layers) < _MAX_DEPTH:
+        kind = type(value)
+        if kind is types.MethodType or issubclass(kind, functools.partial):
+            value = value.__func__ if kind is types.MethodType else value.func
+        elif not issubclass(kind, type) and (inner := dict(_attributes(value)).get("__wrapped__")) is not None:
+            value = inner
+        else:
+            break
+        layers.append(value)
+    return layers
+
+
+def user_code(value: Any) -> types.CodeType | None:
+    """The code of the innermost of the user's functions that a callable wraps."""
+    for layer in reversed(unwrapped(value)):
+        for function in (layer, vars(type(layer)).get("__call__")):
+            if type(function) is types.FunctionType and sources.is_user_file(function.__code__.co_filename):
+                return function.__code__
+    return None
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether a value is immutable, and its `repr` is safe to call."""
+    return type(value) in _SCALARS or issubclass(type(value), (np.number, np.bool_, enum.Enum))
+
+
 def variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
     """For one of the user's functions, the globals, closure variables and defaults that it can read."""
     if type(value) is not types.FunctionType:
@@ -83,7 +144,7 @@ def variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
     code = value.__code__
     if not sources.is_user_file(code.co_filename):
         return [("", value.__wrapped__)] if hasattr(value, "__wrapped__") else []
-    used = [(name, value.__globals__[name]) for name in _global_names(code) if name in value.__globals__]
+    used = [(name, value.__globals__[name]) for name in global_names(code) if name in value.__globals__]
     for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable is not assigned yet.
             used.append((name, cell.cell_contents))
@@ -91,14 +152,14 @@ def variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
     return [*used, *(value.__kwdefaults__ or {}).items()]
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
-def children(value: Any) -> Iterator[tuple[str, Any]]:
+def children(value: Any, *, scalars: bool = False) -> Iterator[tuple[str, Any]]:
     """What an object holds, each with the text that leads to it."""
     kind = type(value)
     items: Iterable[tuple[Any, Any]]
@@ -113,7 +174,7 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
     else:
         items, spell = _attributes(value), functools.partial(_attribute, _is_library_type(kind))
     for step, child in list(itertools.islice(items, _MAX_OBJECTS)):
-        if type(child) not in _SCALARS:
+        if scalars or type(child) not in _SCALARS:
             yield spell(step), child
 
 

@@ -1,6 +1,7 @@
 """From what a recorder saw to a `Record`: choosing the outputs, and naming them and the inputs."""
 
 import gc
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from tenzr_lab.capture.inputs import Input
 from tenzr_lab.capture.liveness import Result
 from tenzr_lab.capture.record import Gap, Record, Replay
 from tenzr_lab.capture.recorder import Recorder
+from tenzr_lab.capture.tape import Tape
 from tenzr_lab.program.ir import Value, needed_for
 from tenzr_lab.program.program import assemble
 from tenzr_lab.program.source import Source
@@ -30,25 +32,32 @@ def finish(
         only: If not empty, the variables whose arrays are the outputs.
         value: The value of the code's last expression.
     """
-    gaps = list(recorder.gaps.values())
-    if not recorder.steps or "failed" in recorder.gaps:
+    tape = recorder.tape
+    gaps = [*tape.gaps.values(), *recorder.advice.gaps()]
+    if not tape.steps or "failed" in tape.gaps:
         return Record(None, gaps)
     kept = names.Names().learn(names.mentioned(text, namespace))
-    everything = _chosen(recorder, kept, namespace, value)
-    chosen = _restricted(recorder, namespace, only, gaps) if only else everything
+    if (carried := tape.iteration_names) is None:
+        everything = _chosen(tape, kept, namespace, value)
+        chosen = _restricted(tape, namespace, only, gaps) if only else everything
+    else:
+        everything = [(result, carried.get(result.value)) for result in tape.liveness.results if result.shown]
+        chosen = [(result, name) for result, name in everything if re.split(r"\W", name or "")[0] in only] or everything
     if not chosen:
         if not gaps:
-            gaps.append(Gap("unrecorded", None, "array operations ran, but none of their results was kept or shown"))
+            gaps.append(
+                Gap("unrecorded", None, "array operations ran, but none of their results was kept or shown; assign one")
+            )
         return Record(None, gaps)
 
     results = [result.value for result, _ in chosen]
-    steps = needed_for(results, recorder.steps)
-    atoms = [recorder.atoms[result] for result in results]
+    steps = needed_for(results, tape.steps)
+    atoms = [tape.atoms[result] for result in results]
     # A step may ignore an operand that the program then does not need. A replay still has to pass it.
-    used = {*atoms, *(atom for op in needed_for(atoms, recorder.builder.ops) for atom in op.inputs)}
+    used = {*atoms, *(atom for op in needed_for(atoms, tape.builder.ops) for atom in op.inputs)}
     replayed = {atom for step in steps for atom in step.inputs}
-    inputs = [item for item in recorder.inputs.all if item.value in used]
-    others = [item for item in recorder.inputs.all if item.value in replayed - used]
+    inputs = [item for item in tape.inputs.all if item.value in used]
+    others = [item for item in tape.inputs.all if item.value in replayed - used]
 
     by_line = _LineNames()
     input_names = _input_names(inputs, kept, namespace, by_line)
@@ -56,8 +65,8 @@ def finish(
         i.value: Value(name, i.value.aval, i.value.placement) for i, name in zip(inputs, input_names, strict=True)
     }
     outputs = list(zip(distinct([name or by_line(result.source) for result, name in chosen]), atoms, strict=True))
-    partial = recorder.partial
-    if len(steps) < len(needed_for([result.value for result, _ in everything], recorder.steps)):
+    partial = tape.partial
+    if len(steps) < len(needed_for([result.value for result, _ in everything], tape.steps)):
         partial = partial or "--only keeps part of the work"
 
     eager = [array if (array := r.reference()) is not None and not array.is_deleted() else None for r, _ in chosen]
@@ -66,23 +75,24 @@ def finish(
         if array is not None:
             array.block_until_ready()
     return Record(
-        program=assemble(public, recorder.builder.ops, outputs, tuple(recorder.settings.items())),
+        program=assemble(public, tape.builder.ops, outputs, tuple(tape.settings.items())),
         gaps=gaps,
-        inputs=[item.data for item in inputs],
+        inputs=[tape.inputs.data_of(item) for item in inputs],
         outputs=eager,
-        replay=Replay({item.value: item.data for item in (*inputs, *others)}, steps, results),
+        replay=Replay({item.value: tape.inputs.data_of(item) for item in (*inputs, *others)}, steps, results),
         partial=partial,
-        acted=recorder.acted,
+        is_iteration=carried is not None,
+        acted=tape.acted,
         makes_host_inputs=any(item.name is None and isinstance(item.data, np.ndarray) for item in inputs),
         warm_seconds=max(0.0, recorder.warm_seconds) + time.perf_counter() - start,
     )
 
 
-def _chosen(
-    recorder: Recorder, kept: names.Names, namespace: Mapping[str, Any], value: Any
-) -> list[tuple[Result, str | None]]:
+def _chosen(tape: Tape, kept: names.Names, namespace: Mapping[str, Any], value: Any) -> list[tuple[Result, str | None]]:
     """The outputs, in the order that they were computed, so that their names play no part."""
-    liveness = recorder.liveness
+    liveness = tape.liveness
+    for ref, array in tape.shadows.items():
+        kept.alias(array, ref)
     displayed = names.Names().learn([("", value)], follow_functions=False)
 
     def has_strangers() -> bool:
@@ -108,16 +118,16 @@ def _chosen(
 
 
 def _restricted(
-    recorder: Recorder, namespace: Mapping[str, Any], only: Sequence[str], gaps: list[Gap]
+    tape: Tape, namespace: Mapping[str, Any], only: Sequence[str], gaps: list[Gap]
 ) -> list[tuple[Result, str | None]]:
     chosen: dict[Result, str] = {}
     for variable in only:
         inside = names.Names().learn([(variable, namespace.get(variable))], follow_functions=False)
-        found = {result: name for result, array in recorder.liveness.alive() if (name := inside.of(array))}
+        found = {result: name for result, array in tape.liveness.alive() if (name := inside.of(array))}
         if not found:
             gaps.append(Gap("unrecorded", None, f"--only {variable}: it holds no result of a recorded op"))
         chosen = found | chosen
-    return [(result, chosen[result]) for result in recorder.liveness.results if result in chosen]
+    return [(result, chosen[result]) for result in tape.liveness.results if result in chosen]
 
 
 class _LineNames:

@@ -7,12 +7,14 @@ from typing import Any, Literal
 from tenzr_lab.program.ir import Atom, Step, Value
 from tenzr_lab.program.program import Program
 
+Kind = Literal["limit", "loop", "effect", "unrecorded", "failed", "host-read", "constant", "stale"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Gap:
-    """Something that the code did and that its program leaves out."""
+    """Something that the code did and that its program does not show."""
 
-    kind: Literal["limit", "effect", "unrecorded", "failed"]
+    kind: Kind
     line: int | None
     message: str
     error: BaseException | None = None
@@ -39,6 +41,8 @@ class Record:
     replay: Replay | None = None
     partial: str | None = None
     """Why the program is less than all the array work that the code did, if it is."""
+    is_iteration: bool = False
+    """Whether the program is one iteration of a long loop."""
     acted: bool = False
     """Whether an op had an effect or donated an array."""
     makes_host_inputs: bool = False

@@ -1,190 +1,181 @@
 """Recording the array operations of code while it runs once, as ordinary JAX."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
-import jax
-import numpy as np
-
-from tenzr_lab.capture.inputs import MAX_RETAINED_BYTES, Inputs, TooMuchRetained
+from tenzr_lab.capture import names
+from tenzr_lab.capture.advice import Advice
 from tenzr_lab.capture.interrupts import redelivering_interrupts
-from tenzr_lab.capture.liveness import Liveness
-from tenzr_lab.capture.names import Names
+from tenzr_lab.capture.loops import FOLD_FROM, Loop, LoopFinder
 from tenzr_lab.capture.record import Gap
-from tenzr_lab.compat import arrays, jaxprs, monitoring, observing, settings, sources
+from tenzr_lab.capture.tape import Tape
+from tenzr_lab.compat import frames, monitoring, observing, sources
 from tenzr_lab.compat.jaxprs import Call
-from tenzr_lab.program.builder import Builder, constant
-from tenzr_lab.program.ir import Atom, Op, Step, Value, count_ops
-from tenzr_lab.program.source import Source, innermost
+from tenzr_lab.program.source import current_line
 
-_MAX_GAPS = 20
+_LAST_TRY = 4 * FOLD_FROM
+_MAX_LOOKS = 8
+
+
+@dataclasses.dataclass
+class _Iteration:
+    loop: Loop
+    tape: Tape
+    reads: int = 0
+    looks: int = 0
 
 
 class Recorder:
-    """Observes JAX. `capture.outputs.finish` turns what it saw into a `Record`.
+    """Observes JAX. `capture.outputs.finish` turns its `tape` into a `Record`.
+
+    The tape has all the code, up to the limits. Shortly before a loop is long enough to fold, one iteration goes on a
+    tape of its own. If the loop goes on, that tape takes the first one's place, and the recorder steps aside.
 
     Args:
-        names: The names that arrays had before the code ran.
+        known: The names that arrays had before the code ran.
         file: The code's file. Notes point at its lines.
     """
 
-    def __init__(self, names: Names, file: str, max_ops: int) -> None:
-        self.names, self.file, self.max_ops = names, file, max_ops
-        self.inputs, self.liveness, self.builder = Inputs(), Liveness(), Builder()
-        self.steps: list[Step] = []
-        self.atoms: dict[Atom, Atom] = {}
-        """What each step's result is in the program."""
-        self.gaps: dict[str, Gap] = {}
-        self.settings: dict[str, Any] = {}
-        self.partial: str | None = None
-        self.acted = False
-        self._op_count = 0
-        self._called: set[str] = set()
+    def __init__(self, known: names.Names, file: str, max_ops: int) -> None:
+        self.tape, self.advice = Tape(known, file, max_ops), Advice(known, file)
         self.warm_seconds = 0.0
+        self._file, self._max_ops = file, max_ops
+        self._loops = LoopFinder()
+        self._iteration: _Iteration | None = None
+        self._roots: set[FrameType] = set()
+        self._calls_past_limit = 0
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         if observing.under_transformation():
-            self._leave_out("unrecorded", "nothing can be recorded inside jit, grad or vmap; use tz.explore")
+            self.tape.leave_out("unrecorded", "nothing can be recorded inside jit, grad or vmap; use tz.explore")
             yield
             return
-        start = time.perf_counter()
-        with (
-            redelivering_interrupts(),
-            monitoring.counting_compiles() as compiles,
-            self.liveness,
-            observing.observing(self),
-        ):
-            yield
+        start, self._roots = time.perf_counter(), set(frames.stack())
+        try:
+            with redelivering_interrupts(), monitoring.counting_compiles() as compiles, self.tape.liveness:
+                with observing.observing(self):
+                    yield
+                self._drop_iteration()
+        finally:
+            self._roots.clear()
         self.warm_seconds += compiles.without(time.perf_counter() - start)
+
+    def starting(self, call: Call, args: Sequence[Any]) -> None:
+        start = time.perf_counter()
+        try:
+            site = frames.new_call_site(self._roots)
+            if (loop := self._loops.advance(call, args, site)) is not None:
+                self._went_round(loop)
+            elif site is not None and self._iteration is not None and not self._iteration.loop.contains(site):
+                self._drop_iteration()
+            self.advice.starting(call)
+            for tape in self._running():
+                tape.starting(call, args)
+            if self.tape.is_stopped:
+                self._wait_for_a_loop()
+        except Exception as error:  # noqa: BLE001 (the user's code is on the stack, and must go on)
+            self._fail(error)
+        self.warm_seconds -= time.perf_counter() - start
 
     def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
         start = time.perf_counter()
         try:
-            self._record(call, args, results)
-        except TooMuchRetained:
-            megabytes = MAX_RETAINED_BYTES // 2**20
-            self._stop(
-                f"the record would keep over {megabytes} MB of inputs alive; "
-                "pass data as JAX arrays that the notebook keeps, or record less"
-            )
-        except Exception as error:  # noqa: BLE001 (the user's code is on the stack, and must go on)
-            self.gaps["failed"] = Gap("failed", self._line(), "recording", error)
-            observing.detach(self)
+            for tape in self._running():
+                tape.executed(call, args, results)
+        except Exception as error:  # noqa: BLE001 (as above)
+            self._fail(error)
         self.warm_seconds -= time.perf_counter() - start
 
-    def missed(self, what: str, args: Sequence[Any]) -> None:
-        self.partial = f"the program leaves out {what}"
-        self._leave_out("unrecorded", f"{what} is not recorded; any result of it counts as an input", args)
+    def missed(self, what: str, fix: str, args: Sequence[Any]) -> None:
+        for tape in self._running():
+            tape.missed(what, fix, args)
 
     def read(self, array: Any) -> None:
-        self.liveness.show(array)
+        following = [tape for tape in self._running() if tape.follows(array)]
+        for tape in following:
+            tape.liveness.show(array)
+        if following and self.advice.read() and self._iteration is not None:
+            self._iteration.reads += 1
 
-    def _record(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
-        types = [jax.typeof(value) for value in (*args, *results)]
-        if not all(map(arrays.is_array_type, types)) or jaxprs.closes_over_ref(call):
-            return self._leave_out_effect("work on a ref", args)
-        if jaxprs.reaches_outside(call, types[: len(args)]):
-            return self._leave_out_effect(call.primitive.name, args)
-        if jaxprs.donates(call):
-            self.acted, call = True, jaxprs.without_donation(call)
-        # A result that a jitted function closes over is data flow, and must not be baked into the key.
-        call, captured = jaxprs.hoist_constants(call, lambda array: self.liveness.find(array) is not None)
-        frozen = jaxprs.freeze_call(call, mute=True)
-        if jaxprs.prints(call):
-            self.acted, call = True, frozen
-            self._leave_out("effect", "debug prints and callbacks ran once, and are left out of the program")
+    def _running(self) -> list[Tape]:
+        tapes = [self.tape] if self._iteration is None else [self.tape, self._iteration.tape]
+        return [tape for tape in tapes if not tape.is_stopped]
 
-        traceback = sources.current_traceback()
-        source = innermost(traceback) or innermost(sources.stack_traceback())
-        taken: list[Any] = []
-        operands = tuple(self._atom(arg, source, taken) for arg in (*captured, *args))
-        before, result_types = len(self.builder.ops), types[len(args) :]
-        atoms = self.builder.add(frozen, [self.atoms.get(a, a) for a in operands], result_types, source, traceback)
-        # A step may fold to no op at all, so steps have a bound of their own.
-        if self._count(self.builder.ops[before:]) > self.max_ops or len(self.steps) >= 4 * self.max_ops + 100:
-            del self.builder.ops[before:]
-            return self._stop(f"it reached {self.max_ops:,} ops; raise --max-ops to see more")
-
-        self.settings = (self.settings or dict(settings.current())) | settings.whole_program()
-        values = tuple(Value("", aval) for aval in result_types)
-        self.steps.append(Step(call, operands, values))
-        self.atoms.update(zip(values, atoms, strict=True))
-        self._follow(call, (*captured, *args), results, values, source)
+    def _went_round(self, loop: Loop) -> None:
+        iteration = self._iteration
+        if iteration is not None and iteration.loop is loop and loop.is_typical and iteration.tape.steps:
+            # An iteration that is itself over a limit makes no better report than the start of the code.
+            return observing.detach(self) if iteration.tape.is_stopped else self._fold(iteration)
+        if FOLD_FROM - 2 <= loop.finished < _LAST_TRY and (
+            iteration is None or iteration.loop.finished <= loop.finished
+        ):
+            self._drop_iteration()
+            tape = Tape(self._names_in(loop), self._file, self._max_ops, self._look_again)
+            self._iteration = _Iteration(loop, tape)
         return None
 
-    def _count(self, new: Sequence[Op]) -> int:
-        """The ops so far. A function's first call is one op, so that a large model can be recorded.
+    def _names_in(self, loop: Loop) -> names.Names:
+        """What the function that loops calls its arrays, and failing that, the functions that it is calling."""
+        inside = []
+        for frame in frames.stack():
+            if sources.is_user_file(frame.f_code.co_filename):
+                inside.append(frame)
+                if frame.f_code is loop.site[-1][0]:
+                    break
+        return names.Names().learn(variable for frame in reversed(inside) for variable in names.of_frame(frame))
 
-        Later calls count in full, since XLA compiles each copy: a training loop would take it minutes.
-        """
-        for op in new:
-            self._op_count += max(1, count_ops([op])) if op.operator.digest in self._called else 1
-            self._called.add(op.operator.digest)
-        return self._op_count
+    def _look_again(self) -> names.Names | None:
+        """The iteration may have fetched its batch since it began."""
+        if self._iteration is None or self._iteration.looks == _MAX_LOOKS:
+            return None
+        self._iteration.looks += 1
+        return self._names_in(self._iteration.loop)
 
-    def _follow(
-        self,
-        call: Call,
-        args: Sequence[Any],
-        results: Sequence[Any],
-        values: Sequence[Value],
-        source: Source | None,
-    ) -> None:
-        name = call.primitive.name
-        for arg in args:
-            # A call that hands its argument back has not used it up.
-            if (known := self.liveness.find(arg)) is not None and not any(arg is result for result in results):
-                known.consumed = True
-                known.is_storage |= name == "random_wrap"
-        for array, value in zip(results, values, strict=True):
-            is_new = self.liveness.find(array) is None and not any(array is arg for arg in args)
-            if is_new and arrays.is_device_array(array):
-                self.liveness.track(array, value, source)
-                self.liveness.results[-1].is_storage = name == "random_unwrap"
-
-    def _atom(self, arg: Any, source: Source | None, taken: list[Any]) -> Atom:
-        if (result := self.liveness.find(arg)) is not None:
-            return result.value
-        if arrays.is_device_array(arg):
-            found = self.inputs.of_device_array(arg, source)
-        elif np.ndim(arg) and arg.dtype != jax.dtypes.float0:
-            found = self.inputs.of_host_array(arg, source, taken)
+    def _fold(self, iteration: _Iteration) -> None:
+        loop, tape, self._iteration = iteration.loop, iteration.tape, None
+        tape.stop_as_iteration(self._names_in(loop))
+        self.tape.release()
+        self.tape = tape
+        code = loop.site[-1][0]
+        line = loop.line if code.co_filename == self._file else current_line(self._file)
+        where = "this loop" if code.co_name.startswith("<") else f"the loop in {code.co_name} (its line {loop.line})"
+        if iteration.reads:
+            fix = "Python reads a value in each iteration, and so waits for the device; read less often"
+            fix += ", or drop the read and use lax.scan, or lax.while_loop if it decides when to stop"
+        elif any(gap.kind == "effect" for gap in tape.gaps.values()):
+            fix = "It has an effect, so jit its body and keep the loop in Python"
         else:
-            # As under `jax.jit`. As inputs, Python's numbers would split one fused kernel into several.
-            return constant(arg, jax.typeof(arg))
-        if found.name is None and found.original is not None:
-            found.name = self.names.of(found.original())
-        return found.value
-
-    def _leave_out_effect(self, what: str, args: Sequence[Any]) -> None:
-        self.acted = True
-        message = f"{what} ran once and is left out of the program"
-        if what not in jaxprs.PRINTS:
-            self.partial = f"the program leaves out {what}"
-            message += "; what it was given counts as an output, and what it returned as an input"
-        self._leave_out("effect", message, args)
-
-    def _leave_out(self, kind: Any, message: str, args: Sequence[Any] = ()) -> None:
-        for arg in args:
-            self.liveness.show(arg)
-        if message not in self.gaps and len(self.gaps) < _MAX_GAPS:
-            self.gaps[message] = Gap(kind, self._line(), message)
-
-    def _stop(self, why: str) -> None:
-        message = f"recording stopped here, and the report covers only what came before: {why}"
-        self.gaps[message] = Gap("limit", self._line(), message)
-        self.partial = "recording stopped at a limit"
-        self.liveness.freeze()
+            fix = "lax.scan or lax.fori_loop would run all of it in one call, and compile its body once"
+        message = (
+            f"{where} went round {FOLD_FROM} times or more, so the program and its timings are of iteration "
+            f"{loop.finished} alone, with that one's index, and nothing after it was recorded. {fix}"
+        )
+        tape.gaps = {"loop": Gap("loop", line, message), **tape.gaps}
         observing.detach(self)
 
-    def _line(self) -> int | None:
-        source = innermost(sources.stack_traceback(), self.file)
-        return None if source is None else source.line
+    def _wait_for_a_loop(self) -> None:
+        """Past a limit, only a loop that folds can still change the record."""
+        self._calls_past_limit += 1
+        if self._loops.calls_since_a_round > self._max_ops or self._calls_past_limit > FOLD_FROM * self._max_ops:
+            observing.detach(self)
+
+    def _drop_iteration(self) -> None:
+        if self._iteration is not None:
+            self._iteration.tape.release()
+            self._iteration = None
+
+    def _fail(self, error: Exception) -> None:
+        self.tape.gaps["failed"] = Gap("failed", current_line(self._file), "recording", error)
+        self.tape.stop()
+        self._drop_iteration()
+        observing.detach(self)
 
     def release(self) -> None:
         """Let go of every array."""
-        self.inputs.release()
-        self.liveness.release()
+        self._drop_iteration()
+        self.tape.release()

@@ -26,6 +26,7 @@ class Traced:
     acts: bool
     """Whether calling the function would print, or donate an array."""
     seconds: float
+    jaxpr: jaxprs.Jaxpr
 
 
 def trace(
@@ -64,7 +65,7 @@ def trace(
         program = program_of(jaxpr, inputs, output_names, mute=mute)
     prints = jaxprs.has_prints(jaxpr)
     donates = any(jaxprs.donates(jaxprs.Call(e.primitive, e.params, e.ctx)) for e in jaxpr.eqns)
-    return Traced(program, leaves, mute and prints, prints or donates, seconds)
+    return Traced(program, leaves, mute and prints, prints or donates, seconds, jaxpr)
 
 
 def program_of(jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Sequence[str], *, mute: bool) -> Program:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, dtypes, literals
+from jax._src import config, core, dtypes, literals
 from jax._src.array import ArrayImpl
 from jax._src.random.prng import PRNGKeyArray
 
@@ -52,6 +52,18 @@ def to_host(value: Any) -> np.ndarray:
     """Any array's data as NumPy; a typed key gives its integers."""
     storage = key_storage(value)
     return np.asarray(value if storage is None else storage)
+
+
+def peek(array: Any) -> np.ndarray:
+    """Like `to_host`, but from a copy: an array keeps its host view, and one with a view cannot be donated."""
+    with core.eval_context(), config.transfer_guard("allow"):
+        return to_host(device_copy(array))
+
+
+def device_copy(array: Any) -> Any:
+    """The same data, type and placement in new buffers."""
+    with core.eval_context():
+        return jax.device_put(array, may_alias=False)
 
 
 def host_copy(value: Any, aval: Aval) -> np.ndarray:

@@ -176,12 +176,17 @@ _identities: dict[int, str] = {}
 
 
 def _identity(value: object) -> str:
+    return identity(value) or _unique()
+
+
+def identity(value: object) -> str | None:
+    """A text that no other object gets; None for one that allows no weak reference."""
     # An `id` alone would be given to another object once this one is gone.
     if id(value) not in _identities:
         try:
             weakref.finalize(value, _identities.pop, id(value), None).atexit = False
         except TypeError:
-            return _unique()
+            return None
         _identities[id(value)] = _unique()
     return _identities[id(value)]
 

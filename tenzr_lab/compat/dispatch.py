@@ -15,7 +15,7 @@ from jax._src.layout import Format
 from jax._src.lib import _jax
 from jax._src.sharding_impls import UNSPECIFIED
 
-from tenzr_lab.compat import arrays, jaxprs
+from tenzr_lab.compat import arrays, jaxprs, settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,16 @@ def invocation(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> In
     traced, arguments = pjit._infer_params(jitted._fun, jitted._jit_info, args, kwargs)
     call = jaxprs.current_call(pjit.jit_p, traced.params)
     return Invocation(call, arguments, traced.arg_names or ("",) * len(arguments), traced.out_tree)
+
+
+def staged(jitted: Any, *args: Any) -> tuple[jaxprs.Call, list[Any]] | None:
+    """The call that `jitted(*args)` would make, and its arguments; or None if JAX cannot stage it."""
+    try:
+        with settings.backstage():
+            found = invocation(jitted, args, {})
+    except Exception:  # noqa: BLE001 (JAX's refusals have no common type)
+        return None
+    return (found.call, list(found.arguments)) if found.has_only_arrays else None
 
 
 def dispatcher(jitted: Any, on_miss: Callable[..., tuple[Any, Any]]) -> Any:

@@ -4,6 +4,7 @@ In jax 0.10 a `ClosedJaxpr` pairs a `Jaxpr` with its constants; in 0.12 they are
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jax._src.interpreters import partial_eval
 from jax._src.sharding_impls import UNSPECIFIED
 
 from tenzr_lab.compat.arrays import host_copy
+from tenzr_lab.compat.sources import JAX_FOLDER
 
 Jaxpr = Any
 _ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
@@ -93,6 +95,16 @@ def function_name(jaxpr: Jaxpr) -> str:
     return jaxpr.debug_info.func_name or "body"
 
 
+def function_file(jaxpr: Jaxpr) -> str:
+    """Where the function was defined; JAX's folder if that is not known."""
+    return jaxpr.debug_info.func_filename or JAX_FOLDER
+
+
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
+    """Bind a closed jaxpr's equations, with other constants."""
+    return core.eval_jaxpr(jaxpr if _ClosedJaxpr is core.Jaxpr else jaxpr.jaxpr, consts, *args)
+
+
 def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     """The jaxprs among a primitive's parameters."""
     for value in params.values():
@@ -160,6 +172,13 @@ def donates(call: Call) -> bool:
     if call.primitive.name == "device_put":
         return any(semantics.name == "DONATE_INPUT" for semantics in call.params["copy_semantics"])
     return any(call.params.get("donated_invars", ()))
+
+
+def donated(call: Call, args: Sequence[Any]) -> list[Any]:
+    """The arguments that a call will delete."""
+    if not donates(call):
+        return []
+    return list(itertools.compress(args, call.params.get("donated_invars", [True] * len(args))))
 
 
 def without_donation(call: Call) -> Call:

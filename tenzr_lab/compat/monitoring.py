@@ -2,12 +2,36 @@
 
 import contextlib
 import dataclasses
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Literal
 
 from jax._src import dispatch, monitoring
 
-_STAGES = (dispatch.JAXPR_TRACE_EVENT, dispatch.JAXPR_TO_MLIR_MODULE_EVENT, dispatch.BACKEND_COMPILE_EVENT)
+Stage = Literal["trace", "lower", "compile"]
+_STAGES: dict[str, Stage] = {
+    dispatch.JAXPR_TRACE_EVENT: "trace",
+    dispatch.JAXPR_TO_MLIR_MODULE_EVENT: "lower",
+    dispatch.BACKEND_COMPILE_EVENT: "compile",
+}
+
+
+@contextlib.contextmanager
+def listening(on_stage: Callable[[Stage, str, float], None]) -> Iterator[None]:
+    """Pass on each stage that ends, on any thread, with the function's name and the seconds. It must not raise."""
+
+    def listen(event: str, duration: float, fun_name: object = "", **_: object) -> None:
+        if event in _STAGES:
+            on_stage(_STAGES[event], re.sub(r"^(?:jit|pmap)\((.*)\)$", r"\1", str(fun_name)), duration)
+
+    monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        # The code being watched may have called `clear_event_listeners`.
+        if listen in monitoring.get_event_duration_listeners():
+            monitoring._event_duration_secs_listeners.remove(listen)
 
 
 @dataclasses.dataclass
@@ -30,15 +54,10 @@ def counting_compiles() -> Iterator[Compiles]:
     """Count the compiles that JAX makes on this thread."""
     total, thread = Compiles(), threading.get_ident()
 
-    def listen(event: str, duration: float, **_: object) -> None:
-        if event in _STAGES and threading.get_ident() == thread:
-            total.count += event == dispatch.BACKEND_COMPILE_EVENT
-            total.seconds += duration
+    def count(stage: Stage, _: str, seconds: float) -> None:
+        if threading.get_ident() == thread:
+            total.count += stage == "compile"
+            total.seconds += seconds
 
-    monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with listening(count):
         yield total
-    finally:
-        # The code being counted may have called `clear_event_listeners`.
-        if listen in monitoring.get_event_duration_listeners():
-            monitoring.unregister_event_duration_listener(listen)

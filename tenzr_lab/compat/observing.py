@@ -16,17 +16,23 @@ from jax._src import config, core, dtypes, pjit
 from jax._src.array import ArrayImpl
 from jax._src.random import prng
 
+from tenzr_lab.compat.arrays import is_device_array
 from tenzr_lab.compat.dispatch import checks_nans
+from tenzr_lab.compat.frames import INDEXING
 from tenzr_lab.compat.jaxprs import Call, current_call
+from tenzr_lab.compat.shard_map import ObservedBody
 
 
 class Observer(Protocol):
     """Is told what JAX does on one thread. Its methods must not raise."""
 
-    def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
-        """A primitive ran."""
+    def starting(self, call: Call, args: Sequence[Any]) -> None:
+        """A primitive is about to run."""
 
-    def missed(self, what: str, args: Sequence[Any]) -> None:
+    def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """It has run."""
+
+    def missed(self, what: str, fix: str, args: Sequence[Any]) -> None:
         """Array work ran that cannot be seen op by op."""
 
     def read(self, array: Any) -> None:
@@ -53,13 +59,15 @@ class _Recorder(core.Trace):
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /) -> Any:
         with core.eval_context():
+            call = current_call(primitive, params)
+            for observer in self.observers:
+                observer.starting(call, args)
             if primitive is pjit.jit_p and checks_nans() and not config.debug_key_reuse.value:
                 # As in a plain call, the error must reach the frame that can run the Python function again.
                 results = pjit._pjit_call_impl_python(*args, **params)[0]
             else:
                 results = core.eval_trace.process_primitive(primitive, args, params)
             for observer in self.observers:
-                call = current_call(primitive, params)
                 observer.executed(call, args, results if primitive.multiple_results else [results])
         return results
 
@@ -76,11 +84,15 @@ class _Recorder(core.Trace):
             return fun.call_wrapped(*args)
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
-        # Staging the body would run its Python a second time.
         with core.eval_context():
-            for observer in self.observers:
-                observer.missed("shard_map outside jax.jit", args)
-            return core.eval_trace.process_shard_map(primitive, fun, args, **params)
+            body = ObservedBody(fun) if self.observers else None
+            results = core.eval_trace.process_shard_map(primitive, body or fun, args, **params)
+            if body is not None and (staged := body.staged(primitive, args, params)) is not None:
+                _tell(self.observers, *staged, list(results))
+            else:
+                for observer in self.observers:
+                    observer.missed("this shard_map", "put it under jax.jit", args)
+        return results
 
     def cur_qdd(self, value: Any) -> Any:
         return core.eval_trace.cur_qdd(value)
@@ -127,9 +139,14 @@ def announce(call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
     """Tell the observers of a call that the workbench ran with its own executable."""
     if is_observed():
         with core.eval_context():
-            args = [dtypes.canonicalize_value(arg) for arg in args]
-            for observer in _thread.recorder.observers:
-                observer.executed(call, args, results)
+            _tell(_thread.recorder.observers, call, args, results)
+
+
+def _tell(observers: Sequence[Observer], call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+    args = [dtypes.canonicalize_value(arg) for arg in args]
+    for observer in observers:
+        observer.starting(call, args)
+        observer.executed(call, args, results)
 
 
 def detach(observer: Observer) -> None:
@@ -145,7 +162,7 @@ def stepping_aside(what: str) -> Iterator[None]:
         yield
         return
     for observer in _thread.recorder.observers:
-        observer.missed(what, ())
+        observer.missed(what, "run it outside the timer to see it", ())
     with core.eval_context():
         yield
 
@@ -155,6 +172,7 @@ _DISPATCHERS = ("_run_python_pjit", "device_put")
 _is_top_level = core.TracingContext.is_top_level
 _init_opaque_state = core.OpaqueTraceState.__init__
 _array_value, _array_item = ArrayImpl._value, ArrayImpl.item
+_concrete_or_error, _is_concrete = core.concrete_or_error, core.is_concrete
 _iterate_keys = prng.PRNGKeyArray.__iter__
 
 
@@ -192,6 +210,19 @@ def _patched_item(array: Any, *index: int) -> Any:
     return _array_item(array, *index)
 
 
+# JAX reads what these two let through as NumPy does, by the buffer protocol, which cannot be patched.
+def _patched_concrete_or_error(force: Any, value: Any, context: str = "") -> Any:
+    if is_device_array(value):
+        _announce_read(value)
+    return _concrete_or_error(force, value, context)
+
+
+def _patched_is_concrete(value: Any) -> bool:
+    if is_device_array(value) and sys._getframe(1).f_code.co_name in INDEXING:
+        _announce_read(value)
+    return _is_concrete(value)
+
+
 def _patched_iterate_keys(keys: Any) -> Iterator[Any]:
     # JAX unwraps and wraps here without primitives, so `a, b = split(key)` would cut the data flow.
     if not is_observed() or not keys.shape or config.debug_key_reuse.value:
@@ -202,7 +233,7 @@ def _patched_iterate_keys(keys: Any) -> Iterator[Any]:
 class _Patches:
     """Patches that are in place while any thread is observed. They do nothing on other threads."""
 
-    def __init__(self, *patches: tuple[type, str, Any]) -> None:
+    def __init__(self, *patches: tuple[object, str, Any]) -> None:
         self._patches = [(owner, name, new, vars(owner)[name]) for owner, name, new in patches]
         self._holders: set[int] = set()
         self._lock = threading.RLock()
@@ -225,6 +256,8 @@ _patches = _Patches(
     (core.TracingContext, "is_top_level", _patched_is_top_level),
     (core.OpaqueTraceState, "__init__", _patched_init_opaque_state),
     (ArrayImpl, "_value", property(_patched_value)),
+    (core, "concrete_or_error", _patched_concrete_or_error),
+    (core, "is_concrete", _patched_is_concrete),
     (ArrayImpl, "item", _patched_item),
     (prng.PRNGKeyArray, "__iter__", _patched_iterate_keys),
 )

@@ -4,6 +4,7 @@ JAX has no public way to list the settings that reach the compiler, or to set on
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -112,9 +113,32 @@ def with_fresh_traces() -> contextlib.AbstractContextManager[None]:
     return config.jax_jit_cpp_cache_obj(_jax.PjitFunctionCache(capacity=1024))
 
 
-def unobserved() -> contextlib.AbstractContextManager[None]:
-    """For running the user's code again, unseen by any recorder."""
-    return core.eval_context()
+class _Work(threading.local):
+    is_own = False
+
+
+_work = _Work()
+
+
+@contextlib.contextmanager
+def own_work() -> Iterator[None]:
+    """What JAX compiles on this thread is the workbench's doing, and none of the user's."""
+    was_own, _work.is_own = _work.is_own, True
+    try:
+        yield
+    finally:
+        _work.is_own = was_own
+
+
+def is_own_work() -> bool:
+    return _work.is_own
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For running the user's code again, unseen by any recorder or watch."""
+    with core.eval_context(), own_work():
+        yield
 
 
 def traceable() -> contextlib.AbstractContextManager[None]:
@@ -125,5 +149,5 @@ def traceable() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def backstage() -> Iterator[None]:
     """For the workbench's own JAX work: unseen by any recorder or transformation, and by debugging aids."""
-    with core.eval_context(), applied(tuple(_DEBUGGING.items())), config.transfer_guard("allow"):
+    with unobserved(), applied(tuple(_DEBUGGING.items())), config.transfer_guard("allow"):
         yield

@@ -21,7 +21,7 @@ Traceback = Any
 """XLA's cheap traceback. It holds code objects and no frames, so it keeps no array alive."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_JAX = os.path.dirname(jax.__file__) + os.sep
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _INSTALLED = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     *(path + os.sep for path in (*site.getsitepackages(), site.getusersitepackages())),
@@ -34,7 +34,7 @@ source_info_util.register_exclusion(_PACKAGE)
 
 
 def is_jax_file(filename: str) -> bool:
-    return filename.startswith(_JAX)
+    return filename.startswith(JAX_FOLDER)
 
 
 def is_own_file(filename: str) -> bool:
@@ -44,7 +44,7 @@ def is_own_file(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
     """Whether code is a cell or the user's module, and not Python, a library or the workbench."""
-    if filename.startswith((_PACKAGE, _JAX, "<frozen ")):
+    if filename.startswith((_PACKAGE, JAX_FOLDER, "<frozen ")):
         return False
     # A script or notebook may live in a folder beside the standard library, but never in it.
     return not filename.startswith(_INSTALLED) and "site-packages" not in filename.split(os.sep)

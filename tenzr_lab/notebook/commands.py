@@ -9,6 +9,7 @@ from IPython.display import display
 from tenzr_lab.cache.cache import get_cache
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.notebook.arguments import Parser, refuse
+from tenzr_lab.notebook.watching import CellWatcher
 from tenzr_lab.units import count
 from tenzr_lab.views import cache as cache_views
 from tenzr_lab.workbench.diff import diff
@@ -20,6 +21,8 @@ HELP = """\
 %tenzr clear [--disk]  empty the cache in memory, and with --disk its folder too
 %tenzr diff [A B] [--stage program|stablehlo|hlo]
                        two reports side by side; by default the last two runs
+%tenzr watch [on|off]  after each plain cell, say what JAX compiled again, and why
+%tenzr why [FUNCTION]  JAX's compiles so far, and what changed before each
 
 For a report on a cell, start the cell with %%tenzr."""
 
@@ -33,12 +36,15 @@ class Commands:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._inspector: Any = None
+        self._watcher = CellWatcher(shell)
         # Each command's handler, and the arguments that it takes; None if it checks them itself.
         self._table: dict[str, tuple[Callable[[list[str]], None], tuple[str, ...] | None]] = {
             "stats": (self._stats, ()),
             "cache": (self._cache, ()),
             "clear": (self._clear, ("--disk",)),
             "diff": (self._diff, None),
+            "watch": (self._watch, ("on", "off")),
+            "why": (self._why, None),
         }
 
     def run(self, line: str) -> None:
@@ -88,6 +94,19 @@ class Commands:
         except (TypeError, ValueError, TenzrError) as error:
             refuse(str(error))
 
+    def _watch(self, words: list[str]) -> None:
+        if "off" in words:
+            self._watcher.turn_off()
+            return print("No longer watching JAX's compiles.")
+        self._watcher.turn_on()
+        return print("Watching JAX's compiles; its hits in memory cannot be seen. %tenzr why lists them.")
+
+    def _why(self, words: list[str]) -> None:
+        if len(words) > 1:
+            refuse("why takes the name of one function, or none")
+        print(self._watcher.why(words[0] if words else None))
+
     def close(self) -> None:
+        self._watcher.turn_off()
         if self._inspector is not None:
             self._inspector.close()

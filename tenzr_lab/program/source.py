@@ -36,3 +36,15 @@ def _source(file: str, code: CodeType, line: int) -> Source:
     # A lambda or a comprehension goes by the function around it.
     function = next((name for name in code.co_qualname.split(".")[::-1] if not name.startswith("<")), code.co_name)
     return Source(file, line, function, linecache.getline(file, line).strip())
+
+
+def line_in(traceback: sources.Traceback, file: str | None) -> int | None:
+    """The number of the innermost line in `file`; with no file, of the line of the cell or script that was running."""
+    if file is None:
+        return next((line for code, line in sources.user_frames(traceback) if code.co_name == "<module>"), None)
+    source = innermost(traceback, file)
+    return None if source is None else source.line
+
+
+def current_line(file: str) -> int | None:
+    return line_in(sources.stack_traceback(), file)

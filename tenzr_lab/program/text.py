@@ -143,3 +143,10 @@ def devices(sharding: jax.sharding.Sharding) -> str:
         return str(mesh)
     members = sorted(sharding.device_set, key=lambda d: d.id) if mesh is None else mesh.devices.flat
     return listing([f"{device.platform}:{device.id}" for device in members], 8)
+
+
+def commitment(placement: Any | None) -> str:
+    if placement is None:
+        return "uncommitted"
+    spec = getattr(placement, "spec", None)
+    return f"committed to {devices(placement)}" + ("" if spec is None else f" as {spec}")

@@ -74,9 +74,9 @@ class Page:
     status: str
     """`HIT`, `MISS`, or empty if nothing was compiled."""
     headline: Sequence[str]
-    summary: Sequence[str]
-    timings: Table | None
-    footnotes: Sequence[str]
-    notes: Sequence[Note]
-    views: Sequence[View]
+    summary: Sequence[str] = ()
+    timings: Table | None = None
+    footnotes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
+    views: Sequence[View] = ()
     link_count: int = 0

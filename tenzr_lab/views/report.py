@@ -16,11 +16,12 @@ from tenzr_lab.analysis.passes import Pass
 from tenzr_lab.analysis.profile import Profile
 from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.cache.store import Stats
+from tenzr_lab.capture.tally import Total
 from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program.ir import count_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
-from tenzr_lab.views import cache, profile, timings
+from tenzr_lab.views import cache, compiles, profile, timings
 from tenzr_lab.views.explorer import Explorer, passes
 from tenzr_lab.views.page import Content, Page, View
 
@@ -54,6 +55,8 @@ class Findings:
     notes: Sequence[Note] = ()
     show: Sequence[str] = ()
     op_by_op: OpByOp | None = None
+    compiles: Sequence[Total] = ()
+    """JAX's own, while the code ran."""
 
 
 def page(found: Findings) -> Page:
@@ -62,7 +65,7 @@ def page(found: Findings) -> Page:
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
         headline=_headline(found),
-        summary=_summary(found),
+        summary=[*_summary(found), *filter(None, [compiles.summary(found.compiles)])],
         timings=timings.table(found.rows),
         footnotes=[*timings.footnotes(found.rows), *untimed],
         notes=found.notes,
@@ -123,6 +126,8 @@ def _views(found: Findings, explorer: Explorer) -> list[View]:
             *([] if found.passes is None else [view("passes", "Passes", lambda: passes(found.passes or ()))]),
             view("cache", "Cache", lambda: _cache(found)),
         ]
+    if found.compiles or "compiles" in found.show:
+        views.append(view("compiles", "JAX's compiles", lambda: compiles.content(found.compiles)))
     if found.rows:
         views.append(view("timings", "Costs", lambda: timings.costs(found.rows)))
     if (measured := found.profile) is not None:

@@ -12,13 +12,13 @@ def render(page: Page) -> str:
     blocks.append([f"! {note}" + (" (see report.notes[i].traceback)" if note.traceback else "") for note in page.notes])
     for view in page.views:
         if view.is_open:
-            blocks.append([f"▾ {view.title}", *_content((view.as_text or view.content)())])
+            blocks.append([f"▾ {view.title}", *content_lines((view.as_text or view.content)())])
     if folded := [f"▸ {view.title}" for view in page.views if not view.is_open]:
         blocks.append(["   ".join(folded)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _content(content: Content) -> Iterator[str]:
+def content_lines(content: Content) -> Iterator[str]:
     if content.code:
         yield content.code
     if content.listing is not None:
@@ -28,7 +28,7 @@ def _content(content: Content) -> Iterator[str]:
     for table in content.tables:
         yield from (*table_lines(table), "")
     for part in content.parts:
-        yield from (f"· {part.title}", *_content(part.content))
+        yield from (f"· {part.title}", *content_lines(part.content))
     if content.caption:
         yield content.caption
 

@@ -178,9 +178,11 @@ def _is_mostly_python(record: Record, jit: Measurement, eager: Measurement) -> b
 def _remarks(
     record: Record, options: Options, objection: str | None, jit: Measurement, eager: Measurement, is_comparable: bool
 ) -> list[str]:
+    remarks = ["The program is one iteration of the loop, and so is what its times cover."] * record.is_iteration
     if not eager.runs:
-        return [f"Eager did not fit in {units.seconds(options.budget)}; raise --budget."]
-    remarks = []
+        return [*remarks, f"Eager did not fit in {units.seconds(options.budget)}; raise --budget."]
+    if record.is_iteration and objection is None:
+        return ["JIT is one iteration of the loop, and eager is the whole cell, so there is no speed-up."]
     if objection is not None:
         remarks.append(
             f"Eager is a replay of the recorded ops, which can be slower or faster than your code: {objection}."

@@ -8,8 +8,9 @@ from tenzr_lab import compilers, units
 from tenzr_lab.analysis import agreement, memory, notes
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.analysis.opbyop import OpByOp
-from tenzr_lab.cache.cache import Cache, entry_rows, get_cache, ledger_of
+from tenzr_lab.cache.cache import Cache, entry_rows, get_cache, remembered
 from tenzr_lab.cache.lookup import Request, look_up
+from tenzr_lab.capture.interrupts import redelivering_interrupts
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.compilers.executable import Executable
@@ -44,14 +45,16 @@ class Subject:
 
 
 def timing_tables() -> Tables:
-    """They are kept with the cache, so that clearing it forgets them too."""
-    ledger = ledger_of(get_cache())
-    with ledger.lock:
-        return ledger.history.setdefault("timings", Tables())
+    return remembered("timings", Tables)
 
 
 def examine(record: Record, subject: Subject, options: Options, found: list[Note]) -> Findings:
     """Compile, compare and time. `found` has the notes so far. Nothing that goes wrong here raises, but Ctrl-C."""
+    with redelivering_interrupts():
+        return _examine(record, subject, options, found)
+
+
+def _examine(record: Record, subject: Subject, options: Options, found: list[Note]) -> Findings:
     findings, contender = assess(record, subject, options, found)
     if (program := findings.program) is not None and findings.executable is not None:
         tables = timing_tables()
@@ -97,9 +100,15 @@ def _compile(
     try:
         executable, lookup = look_up(cache, request)
     except InvalidProgramError as error:
-        found.append(Note("unrecorded", None, f"{error}; --only can pick a part that is one program"))
+        found.append(
+            Note(
+                "unrecorded",
+                notes.first_line_of(program.ops, subject.file),
+                f"{error}; --only can pick a part that is one program",
+            )
+        )
         return findings
-    found += notes.no_inputs(program)
+    found += notes.no_inputs(program, subject.file)
     state = CacheState(cache.stats(), cache.capacity, entry_rows(cache, "jit", _RECENT_ENTRIES)[::-1])
     return dataclasses.replace(findings, executable=executable, lookup=lookup, cache=state)
 
@@ -109,7 +118,7 @@ def _run(
 ) -> tuple[Findings, Contender | None]:
     program, executable = findings.program, findings.executable
     assert program is not None and executable is not None
-    if (obstacle := _obstacle(record, program, executable, options)) is not None:
+    if (obstacle := _obstacle(record, program, executable, options, subject.file)) is not None:
         found.append(obstacle)
         return findings, None
 
@@ -135,27 +144,28 @@ def _run(
     return dataclasses.replace(findings, agrees=agrees, max_abs_diff=largest), contender
 
 
-def _obstacle(record: Record, program: Program, executable: Executable, options: Options) -> Note | None:
+def _obstacle(record: Record, program: Program, executable: Executable, options: Options, file: str) -> Note | None:
     """Why the executable must not run, if so."""
     skipped = "so the program was compiled but neither compared nor timed"
     given = [*zip(program.inputs, record.inputs, strict=True)]
+    line = notes.first_line_of([op for op in program.ops if op.operator.effects] or program.ops, file)
     if any(arrays.is_abstract(data) for _, data in given):
-        return Note("unrecorded", None, f"some inputs are shapes with no data, {skipped}; pass arrays")
+        return Note("unrecorded", line, f"some inputs are shapes with no data, {skipped}; pass arrays")
     replayed = [] if record.replay is None else [*record.replay.inputs.values()]
     deleted = [value.name for value, data in given if _is_deleted(data)]
     if deleted or any(map(_is_deleted, replayed)):
         names = units.listing(deleted) or "an input"
-        return Note("unrecorded", None, f"{names} was deleted or donated, {skipped}; pass a copy instead")
+        return Note("unrecorded", line, f"{names} was deleted or donated, {skipped}; pass a copy instead")
     if program.effects and options.time is not True:
         names = ", ".join(sorted(program.effects))
-        return Note("effect", None, f"running it again would repeat {names}, {skipped}; --time allows that")
+        return Note("effect", line, f"running it again would repeat {names}, {skipped}; --time allows that")
     dropped = sum(value.nbytes for value, data in zip(program.outputs, record.outputs, strict=False) if data is None)
     if dropped > _MAX_DROPPED_BYTES:
         message = f"results that were shown and dropped come to {units.size(dropped)}, over the limit of 256 MB"
-        return Note("limit", None, f"{message}, {skipped}; name the results that matter with --only")
+        return Note("limit", line, f"{message}, {skipped}; name the results that matter with --only")
     needed = executable.compiled.costs.working_memory or 0
     if executable.compiled.device.endswith("cpu") and needed > memory.available() / 2:
-        return Note("limit", None, f"it needs {units.size(needed)}, over half of the memory available, {skipped}")
+        return Note("limit", line, f"it needs {units.size(needed)}, over half of the memory available, {skipped}")
     return None
 
 

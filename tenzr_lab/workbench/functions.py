@@ -1,7 +1,6 @@
 """The verbs for functions and programs: `trace`, `explore` and `compile`."""
 
 import dataclasses
-import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from tenzr_lab.analysis.notes import Note
 from tenzr_lab.cache.cache import Cache, get_cache
 from tenzr_lab.cache.ledger import uncounted
 from tenzr_lab.cache.lookup import Request, look_up
-from tenzr_lab.capture import tracing
+from tenzr_lab.capture import constants, names, tracing
 from tenzr_lab.capture.record import Gap, Record, Replay
 from tenzr_lab.compat import arrays, jaxprs, monitoring, settings
 from tenzr_lab.compilers.executable import Executable
@@ -102,9 +101,15 @@ def capture(
     traced = tracing.trace(fn, args, kwargs, static_argnums, mute=True)
     program = traced.program
     steps = [Step(jaxprs.without_donation(op.call), op.inputs, op.outputs) for op in program.ops]
+    code = names.user_code(fn)
+    line, muted = code and code.co_firstlineno, "debug prints and callbacks are left out of the program"
+    gaps = [Gap("effect", line, f"{muted}; return the values to keep them")] if traced.muted else []
+    known = names.Names().learn([("", fn)])
+    if (complaint := constants.complaint(tracing.function_name(fn), traced.jaxpr, known)) is not None:
+        gaps.append(Gap("constant", line, complaint))
     record = Record(
         program,
-        gaps=[Gap("effect", None, "debug prints and callbacks are left out of the program")] if traced.muted else [],
+        gaps=gaps,
         inputs=traced.inputs,
         replay=Replay(dict(zip(program.inputs, traced.inputs, strict=True)), steps, program.results),
         trace_seconds=traced.seconds,
@@ -115,7 +120,6 @@ def capture(
         with attempt("running the function eagerly", notes):
             record = _with_eager_results(record, rerun)
     name, origin = chosen.name or tracing.function_name(fn), chosen.origin or tracing.origin(fn)
-    code = getattr(inspect.unwrap(fn), "__code__", None)
     return record, Subject(name, origin, code.co_filename if code else "", rerun)
 
 

@@ -10,7 +10,19 @@ from typing import Any
 from tenzr_lab import compilers
 from tenzr_lab.units import listing
 
-VIEWS = ("source", "program", "graph", "stablehlo", "hlo", "fusion", "passes", "cache", "timings", "profile")
+VIEWS = (
+    "source",
+    "program",
+    "graph",
+    "stablehlo",
+    "hlo",
+    "fusion",
+    "passes",
+    "cache",
+    "timings",
+    "profile",
+    "compiles",
+)
 DEFAULT_BUDGET = 1.0
 DEFAULT_MAX_OPS = 2000
 _DURATION = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(ms|s|m|min|)\s*")

@@ -1,8 +1,7 @@
 """Recording a cell or a block, and reporting on it."""
 
-import collections
 import contextlib
-import inspect
+import dataclasses
 import itertools
 import linecache
 import sys
@@ -10,20 +9,27 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, Self
 
+from tenzr_lab.analysis import recompiles
 from tenzr_lab.analysis.notes import Note
+from tenzr_lab.cache.cache import remembered
+from tenzr_lab.cache.outline import Outline, outline
 from tenzr_lab.capture import names, outputs
 from tenzr_lab.capture.record import Record
 from tenzr_lab.capture.recorder import Recorder
+from tenzr_lab.capture.tally import Tally
 from tenzr_lab.program.key import digest
 from tenzr_lab.timing.rerun import Cell, CellRerun, Rerun
 from tenzr_lab.timing.table import Point
 from tenzr_lab.units import clip
 from tenzr_lab.views.report import Findings
 from tenzr_lab.workbench import options as option_rules
+from tenzr_lab.workbench import watching
 from tenzr_lab.workbench.boundary import attempt
 from tenzr_lab.workbench.examine import Subject, examine
 from tenzr_lab.workbench.options import Options
 from tenzr_lab.workbench.report import Report, publish
+
+_MAX_CHURNING_CELLS = 32
 
 
 class Run:
@@ -45,7 +51,7 @@ class Run:
         point: Point = (),
     ) -> None:
         self._text, self._file, self._variables, self._options = text, file, variables, options
-        self._point = point
+        self._point, self._compiles = point, Tally()
         self._notes: list[Note] = []
         self._rerun: Rerun | None = None
         known = names.Names()
@@ -58,7 +64,7 @@ class Run:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with self._recorder.recording():
+            with watching.counting_into(self._compiles), self._recorder.recording():
                 yield
         except BaseException:
             self._release()
@@ -72,9 +78,25 @@ class Run:
                 record = outputs.finish(self._recorder, self._text, self._variables(), self._options.only, value)
             name = self._options.name or _title(self._text)
             subject = Subject(name, origin_of(self._text, self._options), self._file, self._rerun, self._point)
-            return examine(record, subject, self._options, self._notes)
+            found = examine(record, subject, self._options, self._notes)
         finally:
             self._release()
+        totals, notes = self._compiles.totals(), list(found.notes)
+        with attempt("looking for recompiles", notes):
+            notes += [*recompiles.recompiled(totals, self._file), *self._churn(found)]
+        return dataclasses.replace(found, notes=tuple(notes), compiles=totals)
+
+    def _churn(self, found: Findings) -> list[Note]:
+        if self._point or found.program is None or found.lookup is None:
+            return []
+        misses: dict[str, list[Outline]] = remembered("misses in a row", dict)
+        runs = misses.pop(self._text, [])
+        if found.lookup.hit:
+            return []
+        misses[self._text] = runs = [*runs, outline(found.program, "", {})][-recompiles.CHURN_FROM :]
+        if len(misses) > _MAX_CHURNING_CELLS:
+            del misses[next(iter(misses))]
+        return recompiles.churn(runs, found.program, self._file)
 
     def _release(self) -> None:
         self._recorder.release()
@@ -113,7 +135,7 @@ class record:
         if self._active is not None:
             raise RuntimeError("this recording is in progress; call tz.record() again for another")
         frame = sys._getframe(1)
-        run = Run(_block_text(frame), frame.f_code.co_filename, lambda: _variables(frame), self._options)
+        run = Run(_block_text(frame), frame.f_code.co_filename, lambda: names.in_frame(frame), self._options)
         self.report, self._active = None, (run, run.recording())
         self._active[1].__enter__()
         return self
@@ -141,15 +163,3 @@ def _block_text(frame: FrameType) -> str:
         return block
     place = f"# {code.co_filename}:{frame.f_lineno} {digest(code.co_code.hex())}"
     return f"{place}\n({' '.join((*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names))})"
-
-
-def _variables(frame: FrameType) -> Mapping[str, Any]:
-    code, live = frame.f_code, frame.f_locals
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return collections.ChainMap(live, frame.f_globals)
-    local = dict(live)
-    if type(live) is dict:
-        # Before Python 3.13 this is a snapshot that the frame keeps, and with it arrays that the code deletes.
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            live.pop(name, None)
-    return collections.ChainMap(local, frame.f_globals)

@@ -22,7 +22,7 @@ from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.program import Program, lower
 from tenzr_lab.units import listing
-from tenzr_lab.views import frames, html, text
+from tenzr_lab.views import compiles, frames, html, text
 from tenzr_lab.views.explorer import FOLD_PAST
 from tenzr_lab.views.links import Links
 from tenzr_lab.views.report import Findings, page
@@ -69,6 +69,11 @@ class Report:
     def timings(self) -> pd.DataFrame:
         """A row per shape signature that this cell or label has been timed with."""
         return frames.displayable(self._findings.rows)
+
+    @property
+    def compiles(self) -> pd.DataFrame:
+        """What JAX itself compiled while the code ran, and why: a row per function."""
+        return compiles.to_frame(self._findings.compiles)
 
     @property
     def profile(self) -> pd.DataFrame | None:

@@ -1,0 +1,131 @@
+"""Finding the loop that a record repeats.
+
+The place that JAX is called from steps back, or stays where it was, exactly when a loop goes round. That holds in any
+function, and gives the ends of each iteration. JAX's own loops, as over a pytree's leaves, are not counted. Whether
+the iterations are repeats of one another is decided by the names and shapes of their calls.
+"""
+
+import dataclasses
+import dis
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any
+
+from tenzr_lab.compat import frames, sources
+from tenzr_lab.compat.frames import Site
+from tenzr_lab.compat.jaxprs import Call, function_file
+
+FOLD_FROM = 64
+_LONG = 16
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    site: Site
+    """Its last frame is the one that loops."""
+    span: range
+    """The loop's bytecode offsets."""
+    finished: int = 0
+    """How many iterations are over."""
+    start: int = 0
+    """The number of calls before the current iteration."""
+    shapes: Counter[int] = dataclasses.field(default_factory=Counter)
+    is_typical: bool = False
+    """Whether the last iteration made the same calls as many of the others."""
+    calls_jitted: bool = False
+
+    def contains(self, site: Site) -> bool:
+        depth = len(self.site) - 1
+        if len(site) <= depth or _first_difference(self.site[:depth], site) is not None:
+            return False
+        return site[depth][0] is self.site[depth][0] and site[depth][1] in self.span
+
+    def encloses(self, other: "Loop") -> bool:
+        return self.contains(other.site) and (len(other.site) > len(self.site) or len(other.span) < len(self.span))
+
+    @property
+    def line(self) -> int:
+        """Its first line, in the code that it is in."""
+        first, stop = self.span.start, self.span.stop
+        lines = (line for start, end, line in self.site[-1][0].co_lines() if line and start < stop and end > first)
+        return min(lines, default=self.site[-1][0].co_firstlineno)
+
+
+class LoopFinder:
+    """Tell it of each call before it runs."""
+
+    def __init__(self) -> None:
+        self._loops: dict[object, Loop] = {}
+        self._calls: list[int] = []
+        self._previous: Site = ()
+        self._last_jitted = -1
+        self._last_round = 0
+
+    @property
+    def calls_since_a_round(self) -> int:
+        return len(self._calls) - self._last_round
+
+    def advance(self, call: Call, args: Sequence[Any], site: Site | None) -> Loop | None:
+        """The loop that has just finished an iteration, if one has. `site` is given for the first op from there."""
+        loop = None
+        if site is not None:
+            loop, self._previous = self._repeated(self._previous, site), site
+        if loop is not None:
+            self._end_iteration(loop)
+        is_jit = call.primitive.name == "jit"
+        if is_jit and sources.is_user_file(function_file(call.params["jaxpr"])):
+            self._last_jitted = len(self._calls)
+        shapes = (getattr(value, "shape", ()) for value in (call.params["jaxpr"].out_avals if is_jit else ()))
+        name = call.params["name"] if is_jit else call.primitive.name
+        made = call.params.get("shape") if name in ("broadcast_in_dim", "iota") else None
+        self._calls.append(hash((name, made, *shapes, *(getattr(arg, "shape", ()) for arg in args))))
+        return loop
+
+    def _repeated(self, before: Site, now: Site) -> Loop | None:
+        depth = _first_difference(before, now)
+        if depth is None:
+            depth = len(now) - 1 if len(now) <= len(before) else -1
+        elif before[depth][0] is not now[depth][0] or before[depth][1] < now[depth][1]:
+            return None
+        # A function that is not in a loop of its own has been called again, by one further out.
+        for index in range(depth, -1, -1):
+            code, offset = now[index]
+            if frames.is_internal(code.co_filename):
+                return None
+            span = next((s for s in _spans(code) if offset in s and before[index][1] in s), None)
+            if span is not None or index == 0:
+                # With no loop in any bytecode, it is one in C, as in `functools.reduce`.
+                span = span or range(offset, offset + 1)
+                key = (*((id(outer), at) for outer, at in now[:index]), id(code), span)
+                return self._loops.setdefault(key, Loop(now[: index + 1], span))
+        return None
+
+    def _end_iteration(self, loop: Loop) -> None:
+        shape = hash(tuple(self._calls[loop.start :]))
+        loop.finished += 1
+        loop.shapes[shape] += 1
+        loop.is_typical = 4 * loop.shapes[shape] >= loop.finished
+        loop.calls_jitted |= self._last_jitted >= loop.start
+        loop.start = self._last_round = len(self._calls)
+        # A short inner loop, as over a model's layers, is part of the outer iteration. One over batches goes on.
+        for key, inner in list(self._loops.items()):
+            if inner.finished < _LONG and not inner.calls_jitted and loop.encloses(inner):
+                del self._loops[key]
+
+
+def _first_difference(a: Site, b: Site) -> int | None:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((index for index, (one, other) in pairs if one[1] != other[1] or one[0] is not other[0]), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spans(code: CodeType) -> list[range]:
+    """The offsets of each loop in some code, shortest first."""
+    ends = {
+        step.argval: step.offset
+        for step in dis.get_instructions(code)
+        if "BACKWARD" in step.opname and "NO_INTERRUPT" not in step.opname
+    }
+    return sorted((range(start, end + 2) for start, end in ends.items()), key=len)

@@ -1,0 +1,220 @@
+"""The calls that JAX made, as the ops of a program, with the arrays that went in and came out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tenzr_lab.capture.inputs import MAX_RETAINED_BYTES, Inputs, TooMuchRetained
+from tenzr_lab.capture.liveness import Liveness
+from tenzr_lab.capture.names import Names
+from tenzr_lab.capture.record import Gap, Kind
+from tenzr_lab.capture.shadows import Shadows
+from tenzr_lab.compat import arrays, jaxprs, refs, settings, sources
+from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.program.builder import Builder, constant
+from tenzr_lab.program.ir import Atom, Op, Step, Value, count_ops
+from tenzr_lab.program.source import Source, current_line, innermost
+
+_MAX_GAPS = 20
+_MAX_REF_BYTES = 2**26
+
+
+class Tape:
+    """Tell it of each call before and after it runs.
+
+    Args:
+        names: What the arrays are called when the tape starts.
+        file: The code's file. Notes point at its lines.
+        look_again: Gives newer names, if it can, for an input that has none.
+    """
+
+    def __init__(
+        self, names: Names, file: str, max_ops: int, look_again: Callable[[], Names | None] = lambda: None
+    ) -> None:
+        self._names, self._file, self._max_ops, self._look_again = names, file, max_ops, look_again
+        self.inputs, self.liveness, self.builder, self.shadows = Inputs(), Liveness(), Builder(), Shadows()
+        self.steps: list[Step] = []
+        self.atoms: dict[Atom, Atom] = {}
+        """What each step's result is in the program."""
+        self.gaps: dict[str, Gap] = {}
+        self.settings: dict[str, Any] = {}
+        self.partial: str | None = None
+        self.iteration_names: dict[Value, str] | None = None
+        """If the tape is one iteration of a loop, what its results were called at the end of that."""
+        self.acted = self.is_stopped = False
+        self._op_count = 0
+        self._called: set[str] = set()
+
+    def starting(self, call: Call, args: Sequence[Any]) -> None:
+        """Keep what the call is about to destroy."""
+        for array in jaxprs.donated(call, args):
+            if arrays.is_device_array(array) and self.liveness.find(array) is None:
+                self.inputs.keep_a_copy(array)
+        for ref in refs.involved(call, args):
+            if self.shadows.of(ref) is None and refs.holds_an_array(ref, _MAX_REF_BYTES):
+                self.shadows.set(ref, copy := refs.content(ref))
+                self._names.alias(copy, ref)
+
+    def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+        try:
+            if touched := refs.involved(call, args):
+                self._record_on_refs(call, args, results, touched)
+            elif call.primitive is refs.NEW and arrays.is_device_array(args[0]) and not args[0].weak_type:
+                self.shadows.set(results[0], args[0])
+            elif call.primitive is not refs.NEW:
+                self._record(call, args, results)
+        except TooMuchRetained:
+            megabytes = MAX_RETAINED_BYTES // 2**20
+            self._stop_at_limit(
+                f"the record would keep over {megabytes} MB of inputs alive; "
+                "pass data as JAX arrays that the notebook keeps, or record less"
+            )
+
+    def missed(self, what: str, fix: str, args: Sequence[Any]) -> None:
+        self.partial = f"the program leaves out {what}"
+        self.leave_out("unrecorded", f"{what} is not recorded, and any result of it counts as an input; {fix}", args)
+        self.shadows.clear()
+
+    def follows(self, array: Any) -> bool:
+        return self.liveness.find(array) is not None or array in self.inputs
+
+    def _record_on_refs(self, call: Call, args: Sequence[Any], results: Sequence[Any], touched: list[Any]) -> None:
+        contents = [self.shadows.of(ref) for ref in touched]
+        pure = None if any(array is None for array in contents) else refs.as_pure(call, args, touched, contents)
+        del contents
+        for ref in touched if pure is None or call.primitive.name == "freeze" else ():
+            self.shadows.drop(ref)
+        if pure is None:
+            return self._leave_out_effect("work on a ref", args)
+        written = [refs.content(ref) for ref in touched] if refs.writes(call) else []
+        self.acted |= bool(written)
+        self._record(*pure, [*results, *written])
+        for ref, array in zip(touched, written, strict=False):
+            self.shadows.set(ref, array)
+            if (result := self.liveness.find(array)) is not None:
+                result.consumed = True  # It is an output only if the ref is still there at the end.
+        return None
+
+    def _record(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+        types = [jax.typeof(value) for value in (*args, *results)]
+        if not all(map(arrays.is_array_type, types)) or jaxprs.closes_over_ref(call):
+            return self._leave_out_effect("work on a ref", args)
+        if jaxprs.reaches_outside(call, types[: len(args)]):
+            return self._leave_out_effect(call.primitive.name, args)
+        if jaxprs.donates(call):
+            self.acted, call = True, jaxprs.without_donation(call)
+        # A result that a jitted function closes over is data flow, and must not be baked into the key.
+        call, captured = jaxprs.hoist_constants(call, lambda array: self.liveness.find(array) is not None)
+        frozen = jaxprs.freeze_call(call, mute=True)
+        if jaxprs.prints(call):
+            self.acted, call = True, frozen
+            self.leave_out(
+                "effect",
+                "debug prints and callbacks ran once, and are left out of the program; return the values to keep them",
+            )
+
+        traceback = sources.current_traceback()
+        source = innermost(traceback) or innermost(sources.stack_traceback())
+        taken: list[Any] = []
+        operands = tuple(self._atom(arg, source, taken) for arg in (*captured, *args))
+        before, result_types = len(self.builder.ops), types[len(args) :]
+        atoms = self.builder.add(frozen, [self.atoms.get(a, a) for a in operands], result_types, source, traceback)
+        # A step may fold to no op at all, so steps have a bound of their own.
+        if self._count(self.builder.ops[before:]) > self._max_ops or len(self.steps) >= 4 * self._max_ops + 100:
+            del self.builder.ops[before:]
+            return self._stop_at_limit(f"it reached {self._max_ops:,} ops; raise --max-ops to see more")
+
+        self.settings = (self.settings or dict(settings.current())) | settings.whole_program()
+        values = tuple(Value("", aval) for aval in result_types)
+        self.steps.append(Step(call, operands, values))
+        self.atoms.update(zip(values, atoms, strict=True))
+        self._follow(call, (*captured, *args), results, values, source)
+        return None
+
+    def _count(self, new: Sequence[Op]) -> int:
+        """The ops so far. A function's first call is one op, so that a large model can be recorded.
+
+        Later calls count in full, since XLA compiles each copy: a training loop would take it minutes.
+        """
+        for op in new:
+            self._op_count += max(1, count_ops([op])) if op.operator.digest in self._called else 1
+            self._called.add(op.operator.digest)
+        return self._op_count
+
+    def _follow(
+        self,
+        call: Call,
+        args: Sequence[Any],
+        results: Sequence[Any],
+        values: Sequence[Value],
+        source: Source | None,
+    ) -> None:
+        name = call.primitive.name
+        for arg in args:
+            # A call that hands its argument back has not used it up.
+            if (known := self.liveness.find(arg)) is not None and not any(arg is result for result in results):
+                known.consumed = True
+                known.is_storage |= name == "random_wrap"
+        for array, value in zip(results, values, strict=True):
+            is_new = self.liveness.find(array) is None and not any(array is arg for arg in args)
+            if is_new and arrays.is_device_array(array):
+                self.liveness.track(array, value, source)
+                self.liveness.results[-1].is_storage = name == "random_unwrap"
+
+    def _atom(self, arg: Any, source: Source | None, taken: list[Any]) -> Atom:
+        if (result := self.liveness.find(arg)) is not None:
+            return result.value
+        if arrays.is_device_array(arg):
+            found = self.inputs.of_device_array(arg, source)
+        elif np.ndim(arg) and arg.dtype != jax.dtypes.float0:
+            found = self.inputs.of_host_array(arg, source, taken)
+        else:
+            # As under `jax.jit`. As inputs, Python's numbers would split one fused kernel into several.
+            return constant(arg, jax.typeof(arg))
+        if found.name is None and found.original is not None:
+            found.name = self._names.of(original := found.original())
+            if found.name is None and (newer := self._look_again()) is not None:
+                self._names, found.name = newer, newer.of(original)
+        return found.value
+
+    def _leave_out_effect(self, what: str, args: Sequence[Any]) -> None:
+        self.acted = True
+        message = f"{what} ran once and is left out of the program"
+        if what not in jaxprs.PRINTS:
+            self.partial = f"the program leaves out {what}"
+            message += "; what it was given counts as an output, and what it returned as an input"
+        message += ". Move it out of the cell to time the cell's own Python"
+        self.leave_out("effect", message, args)
+
+    def leave_out(self, kind: Kind, message: str, args: Sequence[Any] = ()) -> None:
+        for arg in args:
+            self.liveness.show(arg)
+        if message not in self.gaps and len(self.gaps) < _MAX_GAPS:
+            self.gaps[message] = Gap(kind, current_line(self._file), message)
+
+    def _stop_at_limit(self, why: str) -> None:
+        message = f"recording stopped here, and the report covers only what came before: {why}"
+        self.gaps[message] = Gap("limit", current_line(self._file), message)
+        self.partial = "recording stopped at a limit"
+        self.stop()
+
+    def stop(self) -> None:
+        """The tape ends here, while the code goes on."""
+        self.is_stopped = True
+        self.liveness.freeze()
+
+    def stop_as_iteration(self, names: Names) -> None:
+        for ref, array in self.shadows.items():
+            names.alias(array, ref)
+        self.iteration_names = {r.value: name for r, array in self.liveness.alive() if (name := names.of(array))}
+        self.partial = "the program is one iteration of a loop"
+        self.stop()
+
+    def release(self) -> None:
+        """Let go of every array."""
+        self.is_stopped = True
+        self.inputs.release()
+        self.liveness.release()
+        self.shadows.clear()

@@ -1,0 +1,73 @@
+"""What JAX is compiling, and for which call. Its events give only a name; the rest is read from its frames."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from jax._src import core
+
+from tenzr_lab.compat import arrays, frames, jaxprs, sources
+
+_RUNNERS = ("_run_python_pjit", "_python_pjit_helper")  # The second is its name in 0.7.
+
+
+@dataclasses.dataclass(frozen=True)
+class JitCall:
+    """A call of a jitted function that is in progress."""
+
+    function: Any
+    """The Python function that was given to `jax.jit`."""
+    jaxpr: jaxprs.Jaxpr
+    """Its trace, before any transformation."""
+    names: Sequence[str]
+    leaves: Sequence[Any]
+    types: Sequence[arrays.Aval]
+    tree: Any
+    """Of the `(args, kwargs)` that are not static."""
+    static: Mapping[str, Any]
+    caller: FrameType | None
+    """The nearest frame that is not JAX's."""
+
+    @property
+    def transformations(self) -> tuple[str, ...]:
+        return tuple(sorted({type(leaf).__name__ for leaf in self.leaves if isinstance(leaf, core.Tracer)}))
+
+    @property
+    def is_one_primitive(self) -> bool:
+        return getattr(self.function, "_apply_primitive", False)
+
+
+def jit_call() -> JitCall | None:
+    """The innermost call of a jitted function, unless other code than JAX's lies between it and here."""
+    runner, caller = None, None
+    for frame in frames.stack():
+        if not frames.is_internal(frame.f_code.co_filename):
+            caller = frame
+            break
+        if runner is None and frame.f_code.co_name in _RUNNERS:
+            runner = frame
+    if runner is None or runner.f_back is None or "args_flat" not in (local := runner.f_locals):
+        return None
+    traced, info = local["p"], runner.f_back.f_locals["jit_info"]
+    count, parameters = len(traced.arg_names), list(info.fun_signature.parameters) if info.fun_signature else []
+    args, kwargs = local["args"], local["kwargs"]
+    positions = [number % len(args) for number in info.static_argnums if -len(args) <= number < len(args)]
+    static = {parameters[i] if i < len(parameters) else f"args[{i}]": args[i] for i in positions}
+    static |= {name: kwargs[name] for name in info.static_argnames if name in kwargs}
+    leaves, types = (list(values)[len(values) - count :] for values in (local["args_flat"], traced.in_avals))
+    return JitCall(
+        local["fun"], traced.params["jaxpr"], traced.arg_names, leaves, types, traced.in_tree, static, caller
+    )
+
+
+def compiled_function_file() -> str | None:
+    """With no `jit_call`, as in a backward pass: the file of the function that is being compiled, if it is known."""
+    for frame in frames.stack():
+        if not frames.is_internal(frame.f_code.co_filename):
+            break
+        if frame.f_code.co_name == "_pjit_call_impl_python" and sources.is_jax_file(frame.f_code.co_filename):
+            match = re.search(r" at (.*):[0-9]+$", frame.f_locals["jaxpr"].debug_info.func_src_info or "")
+            return match[1] if match else sources.JAX_FOLDER
+    return None

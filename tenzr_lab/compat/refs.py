@@ -1,0 +1,60 @@
+"""Work on mutable refs, restated as pure calls on the arrays that they hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import core
+
+from tenzr_lab.compat import arrays, dispatch, jaxprs
+from tenzr_lab.compat.jaxprs import Call
+
+Ref = core.Ref
+NEW = core.ref_p
+
+
+def involved(call: Call, args: Sequence[Any]) -> list[Any]:
+    """The refs that a call is given, or that its function closes over."""
+    found = [arg for arg in args if type(arg) is Ref]
+    if call.primitive.name == "jit" and call.params["jaxpr"].effects:
+        found += [value for value in call.params["jaxpr"].consts if type(value) is Ref]
+    return list({id(ref): ref for ref in found}.values())
+
+
+def holds_an_array(ref: Any, most_bytes: int) -> bool:
+    return arrays.is_array_type(ref.aval.inner_aval) and ref.size * ref.dtype.itemsize <= most_bytes
+
+
+def content(ref: Any) -> Any:
+    """A copy of what a ref holds now."""
+    return arrays.device_copy(ref._refs._buf)
+
+
+def writes(call: Call) -> bool:
+    """Whether the refs may hold something else after the call."""
+    if call.primitive.name == "jit":
+        return any(type(effect).__name__ != "ReadEffect" for effect in call.params["jaxpr"].effects)
+    return call.primitive.name not in ("get", "freeze")
+
+
+def as_pure(
+    call: Call, args: Sequence[Any], refs: Sequence[Any], contents: Sequence[Any]
+) -> tuple[Call, list[Any]] | None:
+    """A call that takes the refs' contents too, and if it `writes`, returns the new ones last; and its arguments.
+
+    None if JAX cannot stage that.
+    """
+
+    def pure(held: list[Any], given: list[Any]) -> list[Any]:
+        local = {id(ref): core.new_ref(array) for ref, array in zip(refs, held, strict=True)}
+        rest = iter(given)
+        operands = [local[id(arg)] if type(arg) is Ref else next(rest) for arg in args]
+        if call.primitive.name == "jit":
+            jaxpr = call.params["jaxpr"]
+            results = jaxprs.evaluate(jaxpr, [local.get(id(value), value) for value in jaxpr.consts], operands)
+        else:
+            results = call.bind(operands)
+        return [*results, *(map(core.freeze, local.values()) if writes(call) else ())]
+
+    pure.__name__ = pure.__qualname__ = call.params.get("name", f"ref_{call.primitive.name}")
+    return dispatch.staged(jax.jit(pure), list(contents), [arg for arg in args if type(arg) is not Ref])
