@@ -19,6 +19,7 @@ from tenzr_lab.errors import (
 from tenzr_lab.program.program import Program
 from tenzr_lab.workbench.diff import diff
 from tenzr_lab.workbench.functions import compile, explore, trace
+from tenzr_lab.workbench.info import info
 from tenzr_lab.workbench.jit import jit
 from tenzr_lab.workbench.recording import record
 from tenzr_lab.workbench.report import Report, last
@@ -49,6 +50,7 @@ __all__ = [
     "diff",
     "explore",
     "get_cache",
+    "info",
     "jit",
     "last",
     "plot",

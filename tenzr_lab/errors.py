@@ -1,10 +1,20 @@
 """The errors that tenzr-lab raises."""
 
+from pathlib import Path
+
 from tenzr_lab.units import clip
 
 
 class TenzrError(Exception):
     """The base of every error that tenzr-lab raises."""
+
+    # A compile that failed fills these in.
+    diagnostics: str = ""
+    """All that the compiler said."""
+    dump: Path | None = None
+    """A folder with the module, the flags and the versions."""
+    command: str | None = None
+    """A shell command that repeats the compile."""
 
 
 class InputMismatchError(TenzrError):

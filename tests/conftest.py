@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import tenzr_lab as tz
+from tests.support import need
 from tests.support.shell import Notebook
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -19,6 +20,33 @@ def cache():
     capacity = shared.capacity
     yield shared
     shared.capacity = capacity
+
+
+@pytest.fixture(autouse=True)
+def dumps(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "dumps"
+    monkeypatch.setenv("TENZR_DUMP_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(params=["xla", "plugin", "iree"])
+def compiler(request):
+    """The name of each compiler in turn."""
+    if request.param != "xla":
+        request.getfixturevalue(request.param)
+    return request.param
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    path = os.path.join(need("xla_plugins.xla_cpu_pjrt").__path__[0], "xla_cpu_pjrt.so")
+    monkeypatch.setenv("TENZR_PJRT_PLUGIN", path)
+    return path
+
+
+@pytest.fixture
+def iree():
+    need("iree.runtime")
 
 
 @pytest.fixture

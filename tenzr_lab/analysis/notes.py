@@ -9,7 +9,7 @@ import numpy as np
 
 from tenzr_lab.analysis.agreement import Difference
 from tenzr_lab.capture.record import Gap
-from tenzr_lab.errors import first_line
+from tenzr_lab.errors import TenzrError, first_line
 from tenzr_lab.program.ir import Constant, Op, bodies_in
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.source import line_in
@@ -32,7 +32,9 @@ class Note:
 
 
 def failure(doing: str, error: BaseException) -> Note:
-    message = f"{doing} failed with {type(error).__name__}: {first_line(error)}"
+    message = f"{doing} failed with {type(error).__name__}: {first_line(error, 500)}"
+    if isinstance(error, TenzrError) and error.command is not None:
+        message += f". To reproduce: {error.command}"
     return Note("failed", None, message, "".join(traceback.format_exception(error)))
 
 
@@ -56,7 +58,7 @@ def no_inputs(program: Program, file: str) -> list[Note]:
     return [Note("no-inputs", first_line_of(program.ops, file), message)]
 
 
-def numerics(program: Program, differences: Sequence[Difference], file: str) -> list[Note]:
+def numerics(program: Program, differences: Sequence[Difference], file: str, compiler: str) -> list[Note]:
     wrong = [index for index, difference in enumerate(differences) if not difference.agrees]
     if not wrong:
         return []
@@ -69,11 +71,24 @@ def numerics(program: Program, differences: Sequence[Difference], file: str) -> 
 
     line = first_line_of([op for op in program.ops if program.results[wrong[0]] in op.outputs], file)
     cause = "The compiler fuses and reorders arithmetic; avoid cancellation and overflow, or use a wider dtype."
-    ops = (*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops))
+    if len(program.ops) > 200 or any(op.name in ("while", "scan") for op in _all_ops(program)):
+        cause += " An iteration can amplify such rounding, or stop at another step."
+    ops = _all_ops(program)
     if any(
         isinstance(a, Constant) and a.aval.shape and isinstance(a.data, np.ndarray) for op in ops for a in op.inputs
     ):
         cause += " Or a NumPy array that a jitted function closes over has changed since JAX compiled that."
     found = listing([says(index) for index in wrong])
-    message = f"compiled and eager results disagree: {found}. {cause} Your variables hold the eager results"
+    message = f"compiled and eager results disagree{compiler}: {found}. {cause} Your variables hold the eager results"
     return [Note("numerics", line, message)]
+
+
+def _all_ops(program: Program) -> list[Op]:
+    return [*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops)]
+
+
+def blocking(found: Sequence[Note]) -> Note:
+    """The note that best says why a run was not timed."""
+    return next(
+        (note for note in reversed(found) if note.kind in ("failed", "limit", "unrecorded", "effect")), found[-1]
+    )

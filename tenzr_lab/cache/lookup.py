@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import threading
 import time
-from concurrent.futures import Future, wait
 
 from tenzr_lab.cache import disk, reasons
 from tenzr_lab.cache.cache import Cache, ledger_of
@@ -13,11 +11,12 @@ from tenzr_lab.cache.outline import outline
 from tenzr_lab.cache.store import Entry
 from tenzr_lab.compat import pjrt, settings
 from tenzr_lab.compat.describe import describe
+from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.module import Handwritten, module_of
 from tenzr_lab.compilers.protocol import Compiler, Options
-from tenzr_lab.program import sites
 from tenzr_lab.program.key import digest
-from tenzr_lab.program.program import Program, lower
+from tenzr_lab.program.program import Program
 
 _SAME_PROGRAM = Lookup(True, "program", "the same program was compiled before")
 _SAME_MODULE = Lookup(True, "stablehlo", "another program lowers to the same StableHLO")
@@ -70,14 +69,9 @@ def find_or_compile(cache: Cache, request: Request) -> tuple[Entry, Lookup]:
         job = ledger.in_flight.get(key)
         is_first = job is None
         if job is None:
-            job = Future()
-            # On its own thread, so that Ctrl-C need not wait for the compiler. The result is kept either way.
-            threading.Thread(target=_work, args=(ledger, request, job), name="tenzr-compile").start()
-            ledger.in_flight[key] = job
-    # Short waits, since a wait with no timeout cannot be interrupted on Windows.
-    while not wait([job], timeout=0.1).done:
-        pass
-    entry, lookup = job.result()
+            # The result is kept, even if Ctrl-C ends the wait.
+            job = ledger.in_flight[key] = waiting.in_background(functools.partial(_work, ledger, request))
+    entry, lookup = waiting.result_of(job)
     if not is_first:
         lookup = _SAME_PROGRAM
         with ledger.lock:
@@ -86,18 +80,13 @@ def find_or_compile(cache: Cache, request: Request) -> tuple[Entry, Lookup]:
     return entry, lookup
 
 
-def _work(ledger: Ledger, request: Request, job: Future[tuple[Entry, Lookup]]) -> None:
+def _work(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
     try:
-        try:
-            with settings.backstage(), settings.applied(request.program.settings):
-                result = _from_disk(ledger, request) or _from_stablehlo(ledger, request)
-        finally:
-            with ledger.lock:
-                ledger.in_flight.pop(request.key, None)
-    except BaseException as error:  # noqa: BLE001 (it is raised again in each waiting thread)
-        job.set_exception(error)
-    else:
-        job.set_result(result)
+        with settings.backstage(), settings.applied(request.program.settings):
+            return _from_disk(ledger, request) or _from_stablehlo(ledger, request)
+    finally:
+        with ledger.lock:
+            ledger.in_flight.pop(request.key, None)
 
 
 def _from_disk(ledger: Ledger, request: Request) -> tuple[Entry, Lookup] | None:
@@ -114,30 +103,26 @@ def _from_disk(ledger: Ledger, request: Request) -> tuple[Entry, Lookup] | None:
 
 def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
     domain = request.domain
-    module, trace_seconds, lowering_seconds = lower(request.program)
-    text = module.as_text()
-    module_key = _module_key(request, pjrt.module_identity(module, text))
+    module = module_of(request.program)
+    module_key = _module_key(request, module.lowered and pjrt.module_identity(module.lowered, module.text))
     with ledger.lock:
         store = ledger.stores[domain]
         twin = None if module_key is None else store.find(module_key)
         if twin is not None:
             store.alias(twin, request.key)
-            saved = max(0.0, twin.executable.compile_seconds - lowering_seconds)
+            saved = max(0.0, twin.executable.compile_seconds - module.seconds)
             ledger.hit(domain, twin, request.name, _SAME_MODULE, saved)
         eviction, earlier = store.eviction_cause(request.key, module_key), store.outlines()
     if twin is not None:
         ledger.disk.copy(twin.key, request.key, store.max_bytes)
         return twin, _SAME_MODULE
 
-    compiled = request.compiler.compile(module, request.options)
-    stored = disk.Stored(
-        compiled,
-        text,
-        sites.of_lowering(request.program.ops, module),
-        lowering_seconds + compiled.seconds,
-        trace_seconds,
-        module_key,
-    )
+    job = request.compiler.start()
+    job.set_flags(request.options)
+    job.parse(module)
+    compiled = job.compile()
+    seconds = module.seconds + compiled.seconds
+    stored = disk.Stored(compiled, module.text, module.sites(), seconds, module.trace_seconds, module_key)
     entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes))
     assert entry.outline is not None
     entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
@@ -171,5 +156,8 @@ def _entry(request: Request, stored: disk.Stored, reason: str, on_disk: str) -> 
         settings=settings.when_calling(program.settings),
     )
     aliases = [] if stored.module_key is None else [stored.module_key]
+    if isinstance(program, Handwritten):
+        shape = outline(program, "text", {**request.compiling, "the StableHLO": digest(program.module.text)[:8]})
+        return Entry(request.key, executable, request.name, reason, None, shape, aliases, on_disk)
     shape = outline(program, request.origin, request.compiling)
     return Entry(request.key, executable, request.name, reason, program, shape, aliases, on_disk)

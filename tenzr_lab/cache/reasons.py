@@ -9,6 +9,7 @@ from tenzr_lab.units import listing
 
 FIRST_SEEN = "first seen"
 _RELATED = 0.5  # The share of ops that two programs from different cells must have in common.
+_ALIKE = 0.85  # The same, if none of their outputs has the same name.
 _SHORTLIST = 8
 _ABSENT = Fact("unset", "")
 
@@ -30,7 +31,10 @@ def _likeness(old: Outline, new: Outline) -> float:
         return shared + 1.0
     if old.names == new.names and abs(old.own_ops - new.own_ops) <= 1:
         return max(shared, _RELATED) + 0.01  # An edited cell.
-    return 0.0 if len(old.inputs) != len(new.inputs) and old.names.isdisjoint(new.names) else shared
+    if len(old.inputs) != len(new.inputs) and old.names.isdisjoint(new.names):
+        return 0.0
+    is_edit = any(name in old.outputs for name in new.outputs if not name.startswith("<"))
+    return shared if is_edit or shared >= _ALIKE else 0.0
 
 
 def _differences(old: Outline, new: Outline) -> list[str]:

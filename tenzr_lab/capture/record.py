@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from tenzr_lab.compat import arrays
 from tenzr_lab.program.ir import Atom, Step, Value
 from tenzr_lab.program.program import Program
 
@@ -51,3 +52,8 @@ class Record:
     """For a function, how long tracing it took."""
     warm_seconds: float = 0.0
     """A rough guess at how long the code would take to run again."""
+
+    @property
+    def spans_processes(self) -> bool:
+        """If so, every rank must run the program equally often."""
+        return any(map(arrays.spans_processes, (*self.inputs, *self.outputs)))

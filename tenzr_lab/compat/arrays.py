@@ -10,6 +10,7 @@ import numpy as np
 from jax._src import config, core, dtypes, literals
 from jax._src.array import ArrayImpl
 from jax._src.random.prng import PRNGKeyArray
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tenzr_lab.compat.sources import is_jax_file, is_own_file
 
@@ -51,7 +52,41 @@ def key_storage(value: object) -> Any | None:
 def to_host(value: Any) -> np.ndarray:
     """Any array's data as NumPy; a typed key gives its integers."""
     storage = key_storage(value)
-    return np.asarray(value if storage is None else storage)
+    return np.asarray(_whole(value if storage is None else storage))
+
+
+def _whole(array: Any) -> Any:
+    """Gather what other processes hold, which all of them must ask for, and finish a sum that is pending."""
+    if type(array) is not ArrayImpl or not isinstance(sharding := array.sharding, NamedSharding):
+        return array
+    if array.is_fully_addressable and not sharding.spec.unreduced:
+        return array
+    with core.eval_context():
+        return jax.jit(_identity, out_shardings=NamedSharding(sharding.mesh, PartitionSpec()))(array)
+
+
+def _identity(array: Any) -> Any:
+    return array
+
+
+def reduced(sharding: Any) -> Any:
+    """A sharding without its pending sums, so that it can say which device has which part."""
+    return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec._partitions)) if is_partial(sharding) else sharding
+
+
+def is_partial(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced or sharding.spec.reduced)
+
+
+def spans_processes(value: Any) -> bool:
+    return is_device_array(value) and not value.is_deleted() and not value.is_fully_addressable
+
+
+def from_host(data: np.ndarray, aval: Aval) -> Any:
+    """The inverse of `to_host`."""
+    if isinstance(aval.dtype, np.dtype):
+        return jax.device_put(host_copy(data.view(aval.dtype) if data.itemsize == aval.dtype.itemsize else data, aval))
+    return jax.random.wrap_key_data(data.view(np.uint32), impl=aval.dtype._impl)
 
 
 def peek(array: Any) -> np.ndarray:

@@ -21,7 +21,7 @@ Jaxpr = Any
 _ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
 _JAXPRS = (core.Jaxpr, _ClosedJaxpr)
 
-PRINTS = frozenset({"debug_print", "debug_callback"})
+PRINTS = frozenset({"debug_print", "debug_callback", "inspect_sharding"})
 _CALLBACKS = PRINTS | {"pure_callback", "io_callback", "buffer_callback"}
 # Effects that stay inside a program, and so may be repeated.
 _INTERNAL_EFFECTS = {

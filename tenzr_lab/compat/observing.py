@@ -16,7 +16,7 @@ from jax._src import config, core, dtypes, pjit
 from jax._src.array import ArrayImpl
 from jax._src.random import prng
 
-from tenzr_lab.compat.arrays import is_device_array
+from tenzr_lab.compat.arrays import is_device_array, is_partial
 from tenzr_lab.compat.dispatch import checks_nans
 from tenzr_lab.compat.frames import INDEXING
 from tenzr_lab.compat.jaxprs import Call, current_call
@@ -184,7 +184,9 @@ def _patched_is_top_level(context: Any) -> bool:
     if caller.f_code.co_name == "trace_state_clean":
         caller = caller.f_back
     if caller.f_code.co_name in _DISPATCHERS and core.trace_state.value is context.trace.own_key:
-        return False
+        # JAX cannot bind a transfer to or from a pending sum, and would recurse for ever.
+        local = caller.f_locals if caller.f_code.co_name == "device_put" else {}
+        return any(map(is_partial, (*local.get("device_flat", ()), *local.get("src_flat", ()))))
     return context.axis_env is core.top_axis_env
 
 

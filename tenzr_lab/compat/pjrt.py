@@ -2,15 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jaxlib
 from jax._src import compilation_cache, config, xla_bridge
 from jax._src.interpreters import pxla
 
-from tenzr_lab.compat import arrays
+from tenzr_lab.compat import arrays, clients
 from tenzr_lab.compat.describe import array_digest, describe
 
 
@@ -43,19 +42,25 @@ def client_revision() -> str:
 
 
 def device_text(compiled: Any) -> str:
-    """`cpu`, `NVIDIA H100` or `2 × cpu`."""
-    devices = compiled.runtime_executable().local_devices()
+    """`cpu`, `NVIDIA H100` or `2 × cpu`. It counts the devices of all processes."""
+    devices = compiled._executable._unloaded_executable.device_list
     return devices[0].device_kind if len(devices) == 1 else f"{len(devices)} × {devices[0].device_kind}"
 
 
-def executable_bytes(compiled: Any) -> int:
-    """The size of an executable when serialised, with its constants. On CPU, PJRT reports a code size of 0."""
-    loaded = compiled.runtime_executable()
+def code_bytes(loaded: Any) -> int:
+    """The size of a PJRT executable when serialised. On CPU, PJRT reports a code size of 0."""
     try:
-        code = len(loaded.client.serialize_executable(loaded))
-    except jax.errors.JaxRuntimeError:
-        code = loaded.size_of_generated_code_in_bytes() or len(compiled.as_text())
-    return code + sum(constant.nbytes for constant in compiled._params.const_args)
+        return len(loaded.client.serialize_executable(loaded))
+    except RuntimeError:
+        return loaded.size_of_generated_code_in_bytes() or len(clients.optimised_text(loaded))
+
+
+def executable_bytes(compiled: Any) -> int:
+    return code_bytes(compiled.runtime_executable()) + sum(constant.nbytes for constant in compiled._params.const_args)
+
+
+def hidden_constants(module: Any) -> Sequence[Any]:
+    return module._lowering.const_args
 
 
 def module_identity(module: Any, text: str) -> list[str] | None:

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from jax._src import core, stages, xla_bridge
 from jax._src.interpreters import pxla
-from jax._src.lax import linalg
 from jax._src.layout import Layout
 from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding, SingleDeviceSharding
@@ -75,15 +74,11 @@ def dump(compiled: Any) -> tuple[dict[str, Any], list[bytes]]:
     return header, [code, *(np.asarray(constant, aval.dtype).tobytes() for constant, aval in pairs)]
 
 
-def load(
-    header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], outputs: Sequence[Any], *, uses_lapack: bool
-) -> Any:
+def load(header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
     """The inverse of `dump`, given the avals of the inputs and outputs.
 
     A corrupt executable segfaults on load, so the bytes must have been checked.
     """
-    if uses_lapack:
-        linalg.initialize_lapack()  # Lowering does this. Without it, the first call segfaults.
     client = xla_bridge.get_backend(header["platform"])
     by_id = {device.id: device for device in client.devices()}
     devices = xla_client.DeviceList(tuple(by_id[number] for number in header["devices"]))

@@ -1,22 +1,28 @@
-"""The `Compiler` protocol, `Executable`, and one module per compiler."""
+"""The `Compiler` and `Job` protocols, `Executable`, and one module per compiler."""
 
 import difflib
 
+from tenzr_lab.compilers import iree, plugin
 from tenzr_lab.compilers.protocol import Compiler
 from tenzr_lab.compilers.xla import Xla
 from tenzr_lab.errors import CompileError
 
-_COMPILERS: dict[str, Compiler] = {compiler.name: compiler for compiler in (Xla(),)}
+NAMES = ("xla", "plugin", "iree")
+_XLA = Xla()
 
 
-def find(name: str) -> Compiler:
-    """The compiler with this name.
+def find(spec: str) -> Compiler:
+    """The compiler `xla`, `iree`, `plugin` or `plugin:PATH`.
 
     Raises:
-        CompileError: there is none.
+        CompileError: there is none, or it is not installed.
+        PluginError: the plugin cannot be loaded.
     """
-    if name not in _COMPILERS:
-        close = difflib.get_close_matches(str(name), _COMPILERS, n=1)
-        advice = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(_COMPILERS)}"
-        raise CompileError(f"there is no compiler called {name!r}; {advice}")
-    return _COMPILERS[name]
+    name, _, path = str(spec).partition(":")
+    if name == "plugin":
+        return plugin.find(path)
+    if spec in NAMES:
+        return _XLA if spec == "xla" else iree.find()
+    close = difflib.get_close_matches(name, NAMES, n=1)
+    advice = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(NAMES)}"
+    raise CompileError(f"there is no compiler called {spec!r}; {advice}")

@@ -92,7 +92,8 @@ def _parser() -> Parser:
         help="in a sweep, give x this shape (dtype optional)",
     )
     add("--eager", action="store_true", default=None, help="also run the program op by op, through the cache")
-    add("--compiler", metavar="NAME", help="the compiler (default xla)")
+    add("--compiler", metavar="NAME", help="xla (default), plugin, plugin:PATH or iree; several are compared: xla,iree")
+    add("--option", metavar="K=V", action="append", help="a compiler option; repeat the flag for more")
     add("-h", "--help", action="store_true", help="show this help, and do not run the cell")
     return parser
 

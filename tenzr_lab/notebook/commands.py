@@ -13,6 +13,7 @@ from tenzr_lab.notebook.watching import CellWatcher
 from tenzr_lab.units import count
 from tenzr_lab.views import cache as cache_views
 from tenzr_lab.workbench.diff import diff
+from tenzr_lab.workbench.info import availabilities
 from tenzr_lab.workbench.options import suggestion
 
 HELP = """\
@@ -23,6 +24,7 @@ HELP = """\
                        two reports side by side; by default the last two runs
 %tenzr watch [on|off]  after each plain cell, say what JAX compiled again, and why
 %tenzr why [FUNCTION]  JAX's compiles so far, and what changed before each
+%tenzr info            the compilers, their revisions and devices, and how to get a missing one
 
 For a report on a cell, start the cell with %%tenzr."""
 
@@ -44,6 +46,7 @@ class Commands:
             "clear": (self._clear, ("--disk",)),
             "diff": (self._diff, None),
             "watch": (self._watch, ("on", "off")),
+            "info": (self._info, ()),
             "why": (self._why, None),
         }
 
@@ -100,6 +103,11 @@ class Commands:
             return print("No longer watching JAX's compiles.")
         self._watcher.turn_on()
         return print("Watching JAX's compiles; its hits in memory cannot be seen. %tenzr why lists them.")
+
+    def _info(self, _: list[str]) -> None:
+        for found in availabilities():
+            state = f"{found.devices} · {found.revision}" if found.available else f"missing: {found.advice}"
+            print(f"{found.compiler:<8}{state}")
 
     def _why(self, words: list[str]) -> None:
         if len(words) > 1:

@@ -12,6 +12,7 @@ from tenzr_lab.errors import TenzrError
 from tenzr_lab.notebook import arguments, commands
 from tenzr_lab.notebook.arguments import Arguments
 from tenzr_lab.notebook.cell import Body, awaits
+from tenzr_lab.notebook.status import Status
 from tenzr_lab.workbench.options import suggestion
 from tenzr_lab.workbench.recording import Run
 from tenzr_lab.workbench.report import publish
@@ -24,10 +25,11 @@ _CALL = "get_ipython().run_cell_magic('tenzr', "
 class TenzrMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._commands = commands.Commands(shell)
+        self._commands, self._status = commands.Commands(shell), Status(shell)
 
     def close(self) -> None:
         self._commands.close()
+        self._status.close()
 
     @no_var_expand
     @cell_magic

@@ -137,4 +137,6 @@ def _refusal(program: Program, error: Exception) -> str:
     if len(placed) > 1 and "incompatible devices" in str(error):
         where = " and ".join(f"{name} is on {devices}" for devices, name in placed.items())
         return f"one XLA program runs on one set of devices, but {where}"
+    if "incompatible devices" in str(error):
+        return "one XLA program runs on one set of devices, but these ops use several sets or meshes"
     return f"JAX cannot stage the ops as one program: {first_line(error)}"

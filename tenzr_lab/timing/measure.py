@@ -146,8 +146,11 @@ class _Sampler:
         return self._seconds, self._number, self._compiles.count - count
 
     def result(self) -> Measurement | None:
-        if not (samples := self._samples or self._fallback):
-            return None
-        seconds, calls, compiles = zip(*samples, strict=True)
-        low, _, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
-        return Measurement(statistics.median(seconds), high - low, sum(calls), sum(compiles) / sum(calls))
+        return summarise(samples) if (samples := self._samples or self._fallback) else None
+
+
+def summarise(samples: Sequence[tuple[float, int, int]]) -> Measurement:
+    """Each sample has the seconds per call, the calls and the compiles."""
+    seconds, calls, compiles = zip(*samples, strict=True)
+    low, _, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
+    return Measurement(statistics.median(seconds), high - low, sum(calls), sum(compiles) / sum(calls))

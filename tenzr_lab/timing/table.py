@@ -49,6 +49,7 @@ class Row:
     eager_compiles: float = 0.0
     dispatch_bound: bool = False
     remark: str = ""
+    options: str = ""
     key: str = ""
     # Only the table of a sweep has these.
     variant: str = ""
@@ -56,6 +57,10 @@ class Row:
     fastest: bool = False
     error: str | None = None
     point: Point = ()
+
+    @property
+    def target(self) -> str:
+        return f"{self.compiler} {self.options}".strip()
 
     @property
     def is_within_noise(self) -> bool:
@@ -95,16 +100,16 @@ class Tables:
     def rows(self, label: str) -> tuple[Row, ...]:
         return tuple(self._tables.get(label, ()))
 
-    def take(self, label: str, signature: str, compiler: str, point: Point) -> Row | None:
+    def take(self, label: str, signature: str, compiler: tuple[str, str], point: Point) -> Row | None:
         """Remove and return a row. A sweep point has one row, whatever its signature was, and even if it failed."""
         rows = self._tables.get(label, [])
-        same = (row for row in rows if repr(row.point) == repr(point) and row.compiler == compiler)
+        same = (row for row in rows if repr(row.point) == repr(point) and (row.compiler, row.options) == compiler)
         found = next((row for row in same if point or row.signature == signature), None)
         rows[:] = [row for row in rows if row is not found]
         return found
 
     def put(self, label: str, row: Row) -> None:
-        self.take(label, row.signature, row.compiler, row.point)
+        self.take(label, row.signature, (row.compiler, row.options), row.point)
         self._tables[label] = [*self._tables.pop(label, ()), row][-_MAX_ROWS:]
         while len(self._tables) > _MAX_TABLES or sum(map(len, self._tables.values())) > _MAX_TOTAL_ROWS:
             self._tables.popitem(last=False)

@@ -76,7 +76,8 @@ class Diff:
 
 
 def _kernels(side: Findings) -> float:
-    return hlo.of_executable(side.executable).kernel_count if side.executable else math.nan
+    module = side.executable and hlo.of_executable(side.executable)
+    return module.kernel_count if module and module.entry else math.nan
 
 
 def _traffic(side: Findings) -> float:

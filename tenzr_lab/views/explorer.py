@@ -49,7 +49,12 @@ class Explorer:
 
     def graphs(self) -> Content:
         """The program's, with the later stages' folded under it."""
-        later = [Part(TITLES[stage], self.graph(stage)) for stage in ("stablehlo", "hlo") if self.executable]
+        stages = (
+            []
+            if self.executable is None
+            else ["stablehlo", "hlo"][: 1 + bool(self.executable.compiled.optimised_text())]
+        )
+        later = [Part(TITLES[stage], self.graph(stage)) for stage in stages]
         first = self.graph("program")
         return dataclasses.replace(first, parts=[*first.parts, *later])
 

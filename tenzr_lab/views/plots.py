@@ -105,11 +105,17 @@ def _is_size(values: Sequence[Any]) -> bool:
 
 
 def _series(rows: Sequence[Row], axis: str) -> dict[str, list[Row]]:
-    has_variants = len({row.variant for row in rows}) > 1
+    has_variants, has_targets = len({row.variant for row in rows}) > 1, len({row.target for row in rows}) > 1
     series = defaultdict(list)
     for row in rows:
         rest = point_text(tuple(item for item in row.point if item[0] != axis))
-        series[", ".join(filter(None, (units.clip(row.variant, 30) * has_variants, rest)))].append(row)
+        series[
+            ", ".join(
+                filter(
+                    None, (units.clip(row.variant, 30) * has_variants, units.clip(row.target, 40) * has_targets, rest)
+                )
+            )
+        ].append(row)
     return series
 
 

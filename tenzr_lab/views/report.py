@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from tenzr_lab import units
-from tenzr_lab.analysis import hlo, memory
+from tenzr_lab import compilers, units
+from tenzr_lab.analysis import hlo, memory, partition
 from tenzr_lab.analysis.notes import Note, failure
 from tenzr_lab.analysis.opbyop import OpByOp
 from tenzr_lab.analysis.passes import Pass
@@ -18,10 +18,12 @@ from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.capture.tally import Total
 from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.protocol import Compiler, Options
 from tenzr_lab.program.ir import count_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
 from tenzr_lab.views import cache, compiles, profile, timings
+from tenzr_lab.views import partition as sharding
 from tenzr_lab.views.explorer import Explorer, passes
 from tenzr_lab.views.page import Content, Page, View
 
@@ -46,8 +48,8 @@ class Findings:
     agrees: bool | None = None
     max_abs_diff: float = math.nan
     rows: Sequence[Row] = ()
-    row: Row | None = None
-    """This run's own."""
+    own_rows: Sequence[Row | None] = ()
+    """This run's, for each of its compilers."""
     swept: Sequence[Row] = ()
     """Those of this run's sweep."""
     profile: Profile | None = None
@@ -55,12 +57,18 @@ class Findings:
     notes: Sequence[Note] = ()
     show: Sequence[str] = ()
     op_by_op: OpByOp | None = None
+    compiled_by: tuple[Compiler, Options] = (compilers.find("xla"), {})
     compiles: Sequence[Total] = ()
     """JAX's own, while the code ran."""
 
+    @property
+    def row(self) -> Row | None:
+        """This run's own, for the compiler that the report describes."""
+        return self.own_rows[0] if self.own_rows else None
+
 
 def page(found: Findings) -> Page:
-    untimed = ["This run was not timed."] if found.rows and found.row is None else []
+    untimed = ["This run was not timed."] if found.rows and not any(found.own_rows) else []
     explorer = None if found.program is None else Explorer(found.program, found.executable)
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
@@ -85,6 +93,7 @@ def _headline(found: Findings) -> list[str]:
     else:
         parts = [_HITS[found.lookup.level], f"reused an executable that took {took} to compile"]
     where = f"{found.executable.compiled.device}, jax {jax.__version__}"
+    where = where if found.executable.compiler == "xla" else f"{found.executable.compiler} on {where}"
     return [*filter(None, parts), cache.lookups(found.cache.stats), where]
 
 
@@ -95,6 +104,7 @@ def _summary(found: Findings) -> list[str]:
     if found.executable is None:
         return [ops]
     module = hlo.of_executable(found.executable)
+    is_spread = found.executable.compiled.shardings is not None
     traffic = "memory traffic unknown"
     if (estimates := memory.traffic(found.executable)) is not None:
         traffic = f"memory traffic {' → '.join(map(units.size, estimates))} (XLA's estimate)"
@@ -102,6 +112,11 @@ def _summary(found: Findings) -> list[str]:
     verdict += "" if found.agrees is None else f" (max diff {timings.difference(found.max_abs_diff)})"
     return [
         f"{ops} → {units.count(module.kernel_count, 'kernel')}" if module.entry else ops,
+        *(
+            [units.count(len(partition.collectives(found.program, found.executable)), "collective")]
+            if is_spread
+            else []
+        ),
         traffic,
         verdict,
     ]
@@ -119,13 +134,18 @@ def _views(found: Findings, explorer: Explorer) -> list[View]:
         view("graph", "Graph", explorer.graphs, lambda: Content("report.graph() draws it.")),
     ]
     if executable is not None:
+        has_hlo = bool(executable.compiled.optimised_text())
         views += [
             view("stablehlo", "StableHLO", lambda: explorer.code("stablehlo")),
-            view("hlo", "Optimised HLO", lambda: explorer.code("hlo")),
-            view("fusion", "Fusion", explorer.fusion),
+            *([view("hlo", "Optimised HLO", lambda: explorer.code("hlo"))] if has_hlo else []),
+            *([view("fusion", "Fusion", explorer.fusion)] if has_hlo else []),
             *([] if found.passes is None else [view("passes", "Passes", lambda: passes(found.passes or ()))]),
             view("cache", "Cache", lambda: _cache(found)),
         ]
+    if executable is not None and (executable.compiled.shardings is not None or "sharding" in found.show):
+        spread = functools.partial(sharding.content, explorer)
+        shown = view("sharding", "Sharding", spread, lambda: _guarded("Sharding", lambda: spread(as_text=True)))
+        views.insert(0, dataclasses.replace(shown, is_open=True))
     if found.compiles or "compiles" in found.show:
         views.append(view("compiles", "JAX's compiles", lambda: compiles.content(found.compiles)))
     if found.rows:

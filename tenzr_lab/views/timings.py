@@ -53,6 +53,8 @@ def _table(rows: Sequence[Row], figures: Sequence[Column]) -> Table:
     labels: list[Column] = [(axis, _axis_cell(axis)) for axis in axes_of(shown)]
     if len({row.variant for row in shown if row.variant}) > 1:
         labels.append(("variant", lambda row: units.clip(row.variant, 30)))
+    if len({row.target for row in shown}) > 1 or shown[0].target != "xla":
+        labels.append(("compiler", lambda row: units.clip(row.target, 60)))
     width = 40 if labels else 56
     labels.append(("signature", lambda row: "failed" if row.error else _signature(row, shown, width) or "(no inputs)"))
     columns = [*labels, *figures]
@@ -99,6 +101,7 @@ def footnotes(rows: Sequence[Row]) -> list[str]:
 
 def _row_name(row: Row, number: int) -> str:
     variant = f" ({units.clip(row.variant, 30)})" if row.variant not in ("", "cell") else ""
+    variant += f" ({row.compiler})" * (row.compiler not in ("", "xla"))
     return point_text(row.point) + variant if row.point else f"Row {number}"
 
 

@@ -16,12 +16,13 @@ from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.errors import first_line
 from tenzr_lab.program import cost
 from tenzr_lab.program.program import Program
-from tenzr_lab.timing import floor
+from tenzr_lab.timing import floor, ranks
 from tenzr_lab.timing.measure import Measurement, Task, measure, wait
 from tenzr_lab.timing.replay import Replayer
 from tenzr_lab.timing.rerun import Rerun
 from tenzr_lab.timing.table import Row
 from tenzr_lab.workbench.options import Options
+from tenzr_lab.workbench.targets import Target
 
 _UNMEASURED = Measurement(math.nan, math.nan, 0, 0.0)
 
@@ -37,9 +38,15 @@ class Contender:
     first_seconds: float
     max_abs_diff: float
     agrees: bool
+    target: Target
 
     def run(self) -> list[Any]:
         return self.executable(*self.record.inputs)
+
+
+def on_any_rank(record: Record, condition: bool) -> bool:
+    """For a decision whether to run the program, which all its processes must take alike."""
+    return bool(ranks.largest(condition)) if record.spans_processes else condition
 
 
 def eager_results(record: Record) -> Sequence[Any]:
@@ -92,12 +99,15 @@ def _measure(
                 # A replay is no faster than the executable, so if that is over the budget, it gives up at once.
                 eager = _replayer(contender.record).task(is_hopeless=contender.first_seconds > budget)
             tasks += [_jit_task(contender), eager]
-        found = [result or _UNMEASURED for result in measure(tasks, budget)]
+        method = ranks.measure if contenders[0].record.spans_processes else measure
+        found = [result or _UNMEASURED for result in method(tasks, budget)]
     return list(zip(found[::2], found[1::2], strict=True))
 
 
 def _jit_task(contender: Contender) -> Task:
     needed, run, inputs = contender.executable.settings, contender.executable.compiled.run, contender.record.inputs
+    if (resident := contender.executable.compiled.resident) is not None:
+        return Task(resident(inputs), first_seconds=contender.first_seconds)
 
     def call() -> None:
         wait(run(*inputs))
@@ -124,7 +134,7 @@ def _objection(contender: Contender, options: Options) -> str | None:
         return record.partial
     if record.acted:
         return "the code has an effect or donates an array; --time runs it anyway"
-    if record.warm_seconds > options.budget:
+    if on_any_rank(record, record.warm_seconds > options.budget):
         return f"the code takes about {units.seconds(record.warm_seconds, 1)}, which is over the budget"
     return None
 
@@ -139,6 +149,7 @@ def _row(
     # A replay is slower than eager code for some programs and faster for others, so it predicts nothing.
     gain = eager.median - jit.median if is_comparable and objection is None else math.nan
     flops, traffic = cost.flops(contender.program.ops), memory.traffic(executable)
+    copies = ["JIT leaves out copying to and from this compiler's runtime."] * bool(executable.compiled.resident)
     return Row(
         signature=contender.program.signature,
         eager_s=eager.median,
@@ -149,6 +160,7 @@ def _row(
         max_abs_diff=contender.max_abs_diff,
         eager_method="python" if objection is None else "replay",
         compiler=executable.compiler,
+        options=contender.target.label[1],
         eager_iqr_s=eager.iqr,
         jit_iqr_s=jit.iqr,
         eager_runs=eager.runs,
@@ -164,7 +176,7 @@ def _row(
         agrees=contender.agrees,
         eager_compiles=eager.compiles,
         dispatch_bound=jit.median < 2 * dispatch,
-        remark=" ".join(_remarks(record, options, objection, jit, eager, is_comparable)),
+        remark=" ".join((*_remarks(record, options, objection, jit, eager, is_comparable), *copies)),
         key=executable.key,
     )
 

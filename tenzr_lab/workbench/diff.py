@@ -34,5 +34,7 @@ def _findings(side: object, stage: str) -> Findings:
     found = findings_of(side) if isinstance(side, Report) else Findings(side)
     if found.program is None:
         raise InvalidProgramError("one of the reports has no program to compare")
+    if stage == "hlo" and found.executable is not None and not found.executable.compiled.optimised_text():
+        raise InvalidProgramError(f"{found.executable.compiler} has no HLO; compare another stage")
     needs_compiling = stage != "program" and found.executable is None
     return dataclasses.replace(found, executable=compile(found.program)) if needs_compiling else found

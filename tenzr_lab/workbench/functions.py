@@ -16,6 +16,7 @@ from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture import constants, names, tracing
 from tenzr_lab.capture.record import Gap, Record, Replay
 from tenzr_lab.compat import arrays, jaxprs, monitoring, settings
+from tenzr_lab.compilers import job, module
 from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.compilers.protocol import Options as CompilerOptions
 from tenzr_lab.errors import InvalidProgramError
@@ -44,24 +45,28 @@ def trace(
 
 
 def compile(
-    program: Program,
+    program: Program | str | bytes,
     /,
     *,
     compiler: str = "xla",
     options: CompilerOptions | None = None,
     cache: Cache | None = None,
 ) -> Executable:
-    """The executable for a program, from the cache or else newly compiled.
+    """The executable for a program, or for StableHLO as text or bytecode; from the cache, or else newly compiled.
 
     Raises:
-        InvalidProgramError: JAX cannot lower the program.
-        CompileError: the compiler is unknown, or refuses the program or an option.
+        InvalidProgramError, NonStaticShapeError: JAX cannot lower the program, or the StableHLO is not valid.
+        CompileError, PluginError: the compiler is not there, or refuses the program or an option.
+        UnsupportedOpError, UnsupportedDTypeError: the compiler cannot do a part of the program.
     """
-    if not isinstance(program, Program):
-        raise InvalidProgramError(f"expected a Program, got {type(program).__name__}; tz.trace makes one")
-    sources = [op.source for op in program.ops if op.source is not None]
-    name = sources[-1].function if sources and not sources[-1].function.startswith("<") else "program"
-    request = Request(program, compilers.find(compiler), dict(options or {}), name)
+    if isinstance(program, (str, bytes)):
+        program, name = module.handwritten(program), "StableHLO"
+    elif isinstance(program, Program):
+        sources = [op.source for op in program.ops if op.source is not None]
+        name = sources[-1].function if sources and not sources[-1].function.startswith("<") else "program"
+    else:
+        raise InvalidProgramError(f"expected a Program or StableHLO, got {type(program).__name__}; tz.trace makes one")
+    request = Request(program, compilers.find(compiler), job.checked(options or {}), name)
     return look_up(cache or get_cache(), request)[0]
 
 
@@ -74,8 +79,8 @@ def explore(
 ) -> Report:
     """The report for `fn(*args, **kwargs)`, which is traced as `jax.jit` would trace it.
 
-    The options are the magic's: `name`, `show`, `time`, `no_time`, `budget`, `eager` and `compiler`. It raises what
-    `trace` raises, and whatever `fn` raises while it is traced.
+    The options are the magic's: `name`, `show`, `time`, `no_time`, `budget`, `eager`, `compiler` and `options`.
+    It raises what `trace` raises, and whatever `fn` raises while it is traced.
     """
     chosen = option_rules.parse(options, option_rules.FUNCTION_OPTIONS)
     notes: list[Note] = []

@@ -15,6 +15,7 @@ from tenzr_lab.cache.lookup import Request, find_or_compile
 from tenzr_lab.cache.store import Entry
 from tenzr_lab.capture import tracing
 from tenzr_lab.compat import arrays, dispatch, observing, settings
+from tenzr_lab.compilers import job
 from tenzr_lab.compilers.protocol import Options
 from tenzr_lab.errors import InvalidProgramError
 
@@ -40,7 +41,7 @@ def jit(
     """
     if fn is None:
         return functools.partial(jit, compiler=compiler, options=options, cache=cache, **jax_jit_kwargs)
-    return Jitted(fn, compiler, dict(options or {}), cache or get_cache(), jax_jit_kwargs)
+    return Jitted(fn, compiler, job.checked(options or {}), cache or get_cache(), jax_jit_kwargs)
 
 
 class _Ticket:

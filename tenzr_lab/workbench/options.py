@@ -8,7 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tenzr_lab import compilers
+from tenzr_lab.compilers.protocol import Compiler
+from tenzr_lab.compilers.protocol import Options as CompilerOptions
 from tenzr_lab.units import listing
+from tenzr_lab.workbench import targets
+from tenzr_lab.workbench.targets import Target
 
 VIEWS = (
     "source",
@@ -22,6 +26,7 @@ VIEWS = (
     "timings",
     "profile",
     "compiles",
+    "sharding",
 )
 DEFAULT_BUDGET = 1.0
 DEFAULT_MAX_OPS = 2000
@@ -42,7 +47,12 @@ class Options:
     has_budget: bool = False
     """Whether the budget was asked for."""
     eager: bool = False
-    compiler: str = "xla"
+    compiler: tuple[Compiler, ...] = (compilers.find("xla"),)
+    options: CompilerOptions = dataclasses.field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[Target]:
+        return targets.paired(self.compiler, self.options)
 
     @property
     def origin(self) -> str | None:
@@ -61,6 +71,7 @@ def parse(given: Mapping[str, Any], known: Iterable[str]) -> Options:
         if name not in known:
             raise TypeError(f"there is no option {name!r}; {suggestion(name, known)}")
     values = {name: _CHECKS[name](value) for name, value in given.items() if value is not None}
+    values["options"] = {**values.get("options", {}), **values.pop("option", {})}
     if values.pop("no_time", False):
         if values.get("time"):
             raise ValueError("time and no-time contradict each other; give one of them")
@@ -136,7 +147,9 @@ _CHECKS: dict[str, Any] = {
     "no_time": _flag,
     "eager": _flag,
     "budget": duration,
-    "compiler": lambda name: compilers.find(name).name,
+    "compiler": targets.find_compilers,
+    "options": targets.read_options,
+    "option": targets.read_options,
 }
 CELL_OPTIONS = tuple(_CHECKS)
 FUNCTION_OPTIONS = tuple(name for name in _CHECKS if name not in ("only", "max_ops"))

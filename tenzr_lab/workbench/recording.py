@@ -120,7 +120,8 @@ def _title(text: str) -> str:
 class record:
     """Do for a block what `%%tenzr` does for a cell. The report is in `.report` afterwards.
 
-    The options are the magic's: `name`, `show`, `only`, `max_ops`, `budget`, `no_time`, `eager` and `compiler`.
+    The options are the magic's: `name`, `show`, `only`, `max_ops`, `budget`, `no_time`, `eager`, `compiler` and
+    `options`.
     A block cannot run again, so it is timed by replay.
     """
 

@@ -11,18 +11,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tenzr_lab import compilers
 from tenzr_lab.analysis import flow, folding
 from tenzr_lab.analysis.listing import STAGES
 from tenzr_lab.analysis.notes import Note
+from tenzr_lab.analysis.partition import collectives
 from tenzr_lab.analysis.passes import Pass, that_changed
 from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.compat import settings
+from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.module import module_of
+from tenzr_lab.compilers.protocol import Compiler, Options
 from tenzr_lab.errors import InvalidProgramError
-from tenzr_lab.program.program import Program, lower
+from tenzr_lab.program.program import Program
 from tenzr_lab.units import listing
-from tenzr_lab.views import compiles, frames, html, text
+from tenzr_lab.views import compiles, frames, html, partition, text
 from tenzr_lab.views.explorer import FOLD_PAST
 from tenzr_lab.views.links import Links
 from tenzr_lab.views.report import Findings, page
@@ -96,8 +99,14 @@ class Report:
 
     @property
     def hlo(self) -> str | None:
-        """The program after optimisation; None if nothing was compiled."""
-        return None if self.executable is None else self.executable.compiled.optimised_text()
+        """The program after optimisation; None if nothing was compiled, or the compiler has no HLO."""
+        return None if self.executable is None else self.executable.compiled.optimised_text() or None
+
+    @property
+    def collectives(self) -> pd.DataFrame:
+        """A row for each exchange between devices in the compiled program."""
+        program, executable = self.program, self.executable
+        return partition.to_frame(collectives(program, executable) if program and executable else [])
 
     def graph(self, stage: str = "program", *, fold: bool | None = None, part: int | str | None = None) -> Graph:
         """The graph of a stage: `"program"`, `"stablehlo"` or `"hlo"`.
@@ -112,7 +121,11 @@ class Report:
         from tenzr_lab.views.graph import draw
 
         check_stage(stage)
-        if self.program is None or (stage != "program" and self.executable is None):
+        if (
+            self.program is None
+            or (stage != "program" and self.executable is None)
+            or (stage == "hlo" and not self.hlo)
+        ):
             raise InvalidProgramError(f"this report has no {stage} to draw; its headline and notes say why")
         nodes = flow.of_stage(stage, self.program, self.executable)
         if part is not None:
@@ -139,7 +152,7 @@ class Report:
     def _passes(self) -> Sequence[Pass]:
         if self.program is None or self.executable is None:
             raise InvalidProgramError("nothing was compiled, so there are no passes; the headline and notes say why")
-        return self._findings.passes or passes_of(self.program, self.executable.compiler)
+        return self._findings.passes or passes_of(self.program, *self._findings.compiled_by)
 
     def to_html(self) -> str:
         """The report as a fragment of HTML."""
@@ -161,10 +174,17 @@ def check_stage(stage: str) -> None:
         raise ValueError(f"there is no stage {stage!r}; {suggestion(str(stage), STAGES)}")
 
 
-def passes_of(program: Program, compiler: str) -> list[Pass]:
+def passes_of(program: Program, compiler: Compiler, options: Options) -> list[Pass]:
     """This compile is no lookup, and leaves nothing in the cache."""
-    with settings.backstage(), settings.applied(program.settings):
-        return that_changed(compilers.find(compiler).passes(lower(program).module), program)
+
+    def dump() -> list[tuple[str, str]]:
+        with settings.backstage(), settings.applied(program.settings):
+            job = compiler.start()
+            job.set_flags(options)
+            job.parse(module_of(program))
+            return job.passes()
+
+    return that_changed(waiting.result_of(waiting.in_background(dump)), program)
 
 
 def findings_of(report: Report) -> Findings:

@@ -41,13 +41,13 @@ def sweep(
     """Time a function, or several variants of one, at each point of a grid. Returns a row per point and variant.
 
     `make_args(**point)` returns the tuple of arguments. The options are `budget`, which is for the whole sweep,
-    `time` and `compiler`. A point that fails is a row with its `error`. Ctrl-C returns the rows so far.
+    `time`, `compiler` and `options`. A point that fails is a row with its `error`. Ctrl-C returns the rows so far.
 
     Raises:
         LimitError: the grid has over 1,000 points.
         TypeError, ValueError: an argument is not valid.
     """
-    chosen = option_rules.parse(options, ("budget", "time", "compiler"))
+    chosen = option_rules.parse(options, ("budget", "time", "compiler", "options"))
     given = fn_or_dict_of_fns
     variants = (
         {str(name): fn for name, fn in given.items()} if isinstance(given, Mapping) else {function_name(given): given}
@@ -62,15 +62,19 @@ def sweep(
     try:
         with pacing.paced(points, chosen, progress=progress) as paced:
             for point, has_time in paced:
-                found = dict.fromkeys(variants, Row(error=pacing.spent(chosen)))
-                found = _at(point, variants, make_args, static_argnums, each) if has_time else found
+                found = (
+                    _at(point, variants, make_args, static_argnums, each)
+                    if has_time
+                    else Row(error=pacing.spent(chosen))
+                )
                 named = [
-                    dataclasses.replace(found[name], variant=name, point=point, compiler=chosen.compiler)
+                    target.labelled(found if isinstance(found, Row) else found[name, index], name)
                     for name in variants
+                    for index, target in enumerate(chosen.targets)
                 ]
-                rows += table.with_winner(named)
+                rows += table.with_winner([dataclasses.replace(row, point=point) for row in named])
     except KeyboardInterrupt:
-        done = len(rows) // len(variants)
+        done = len(rows) // len(variants) // len(chosen.compiler)
         warnings.warn(f"the sweep was interrupted after {done} of {len(points)} points", RuntimeWarning, stacklevel=2)
     if (odd := next((row for row in rows if row.variants_agree is False), None)) is not None:
         message = (
@@ -86,30 +90,33 @@ def _at(
     make_args: Callable[..., tuple[Any, ...]],
     static_argnums: int | Sequence[int],
     options: Options,
-) -> dict[str, Row]:
+) -> dict[tuple[str, int], Row] | Row:
+    """A row by variant and compiler, or one that stands for all."""
     try:
         args = make_args(**dict(point))
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"make_args must return a tuple of arguments, got {type(args).__name__}")
     except Exception as error:  # noqa: BLE001 (the user's code, at a point where it may not work)
-        return dict.fromkeys(variants, table.failed_row(error))
-    rows, contenders = {}, {}
+        return table.failed_row(error)
+    rows: dict[tuple[str, int], Row] = {}
+    contenders = {}
     for name, fn in variants.items():
         notes: list[Note] = []
         try:
             record, subject = capture(fn, args, {}, static_argnums, options, notes)
         except Exception as error:  # noqa: BLE001 (the same)
-            rows[name] = table.failed_row(error)
+            rows |= {(name, index): table.failed_row(error) for index in range(len(options.compiler))}
             continue
         subject = dataclasses.replace(subject, name=name)
-        if (contender := assess(record, subject, options, notes)[1]) is None:
-            rows[name] = Row(error=str(notes[-1]))
-        else:
-            contenders[name] = contender
+        for index, target in enumerate(options.targets):
+            if (contender := assess(record, subject, options, target, notes)[1]) is None:
+                rows[name, index] = Row(error=str(notes[-1]))
+            else:
+                contenders[name, index] = contender
     # All in one measurement, so that the variants take turns and a busy moment favours none of them.
     measured = benchmark.measure_rows(list(contenders.values()), options)
-    for name, row, agrees in zip(contenders, measured, _agreement(list(contenders.values())), strict=True):
-        rows[name] = dataclasses.replace(row, variants_agree=agrees)
+    for which, row, agrees in zip(contenders, measured, _agreement(list(contenders.values())), strict=True):
+        rows[which] = dataclasses.replace(row, variants_agree=agrees)
     return rows
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tenzr_lab import units
-from tenzr_lab.analysis import memory
+from tenzr_lab.analysis import memory, notes
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.capture import dependence
 from tenzr_lab.compat import arrays, settings
@@ -110,13 +110,11 @@ class CellSweep:
             try:
                 with pacing.paced(self._points, self._options, progress=progress) as points:
                     for point, has_time in points:
-                        row = self._row(point) if has_time else Row(error=pacing.spent(self._options), point=point)
-                        rows.append(
-                            dataclasses.replace(
-                                row, variant=self._options.name or "cell", compiler=self._options.compiler
-                            )
-                        )
-                        timing_tables().put(origin, rows[-1])
+                        found = self._rows(point) if has_time else Row(error=pacing.spent(self._options), point=point)
+                        for index, target in enumerate(self._options.targets):
+                            row = found if isinstance(found, Row) else found[index]
+                            rows.append(target.labelled(row, self._options.name or "cell"))
+                            timing_tables().put(origin, rows[-1])
             finally:
                 _replace_all(namespace, after)
         except KeyboardInterrupt:
@@ -129,9 +127,8 @@ class CellSweep:
     def _notes(self, rows: Sequence[Row]) -> list[Note]:
         found = []
         if self.interrupted:
-            found.append(
-                Note("limit", None, f"the sweep was interrupted after {len(rows)} of {len(self._points)} points")
-            )
+            done = len(rows) // len(self._options.compiler)
+            found.append(Note("limit", None, f"the sweep was interrupted after {done} of {len(self._points)} points"))
         if wrong := [row for row in rows if row.agrees is False]:
             found.append(
                 Note("numerics", None, f"compiled and eager results disagree at {units.count(len(wrong), 'point')}")
@@ -139,13 +136,14 @@ class CellSweep:
         for axis in axes_of(rows):
             keys = defaultdict(list)
             for row in rows:
-                keys[repr([item for item in row.point if item[0] != axis])].append(row.key)
+                keys[row.target + repr([item for item in row.point if item[0] != axis])].append(row.key)
             if all(len(same) > 1 and len(set(same)) == 1 and same[0] for same in keys.values()):
                 advice = "make sure that the cell reads it, and resize arrays that were made earlier with --input"
                 found.append(Note("unrecorded", None, f"{axis} did not change the program; {advice}"))
         return found
 
-    def _row(self, point: Point) -> Row:
+    def _rows(self, point: Point) -> list[Row] | Row:
+        """One for each compiler, or one that stands for all."""
         cell = self._cell
         try:
             with cell.muted(), settings.unobserved(), self._isolated():
@@ -158,10 +156,9 @@ class CellSweep:
                 found = run.findings()
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's code, at a point where it may not work)
             return failed_row(error, point)
-        if found.row is not None:
-            return found.row
-        problem = str(found.notes[-1]) if found.notes else "no array operation ran"
-        return Row(signature=found.program.signature if found.program else "", error=problem, point=point)
+        problem = str(notes.blocking(found.notes)) if found.notes else "no array operation ran"
+        failed = Row(signature=found.program.signature if found.program else "", error=problem, point=point)
+        return [row or failed for row in found.own_rows] or failed
 
     def _bindings(self, point: Point) -> dict[str, Any]:
         bindings = {name: axes.bound(value, self._before[name]) for name, value in point if name in self._variables}

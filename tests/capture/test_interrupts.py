@@ -9,6 +9,14 @@ import pytest
 import tenzr_lab as tz
 
 
+@pytest.fixture(autouse=True)
+def default_handler():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def drop_an_array(then):
     array = jnp.ones(3) + 1
     reference = weakref.ref(array, lambda _: then())

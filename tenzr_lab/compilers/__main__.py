@@ -1,0 +1,39 @@
+"""`python -m tenzr_lab.compilers COMPILER FOLDER` compiles a dumped module again, with no guard against an abort."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+import jax
+
+from tenzr_lab import compilers
+from tenzr_lab.compat import clients
+from tenzr_lab.compilers import dumps, module
+from tenzr_lab.compilers.pjrt import PjrtJob
+from tenzr_lab.errors import TenzrError
+
+
+def main() -> str | None:
+    parser = argparse.ArgumentParser(prog="python -m tenzr_lab.compilers", description=__doc__)
+    parser.add_argument("compiler", help="xla, or plugin:PATH")
+    parser.add_argument("folder", type=Path, help=f"has {dumps.MODULE} and {dumps.FLAGS}")
+    given = parser.parse_args()
+    if os.environ.get("TENZR_TRIAL"):
+        clients.forbid_core_dumps()
+    try:
+        parsed = module.parse((given.folder / dumps.MODULE).read_text(encoding="utf-8"), for_calling=False)
+        jax.config.update("jax_num_cpu_devices", parsed.devices)
+        job = compilers.find(given.compiler).start()
+        job.set_flags(json.loads((given.folder / dumps.FLAGS).read_text(encoding="utf-8")))
+        job.parse(parsed)
+        job.compile_text(job.flags) if isinstance(job, PjrtJob) else job.compile()
+    except (TenzrError, OSError, ValueError) as error:
+        return f"{type(error).__name__}: {error}"
+    print("It compiles.")
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

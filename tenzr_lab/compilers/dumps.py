@@ -1,0 +1,65 @@
+"""The folders that reproduce a compile."""
+
+import json
+import os
+import platform
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from tenzr_lab.compilers.protocol import Compiler, Options
+from tenzr_lab.program.key import digest
+
+MODULE, FLAGS = "module.mlir", "flags.json"
+_KEPT = 20
+_NAME = re.compile(r"tenzr-[0-9a-f]{16}")
+
+
+def root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tenzr-lab" / "dumps"
+    return Path(os.path.expanduser(os.environ.get("TENZR_DUMP_DIR") or default)).absolute()
+
+
+def write(
+    compiler: Compiler, text: str, flags: Options, diagnostics: Sequence[str], command: Callable[[Path], str]
+) -> Path:
+    """The same compile always goes to the same folder. Only the latest folders are kept."""
+    folder = root() / f"tenzr-{digest(compiler.revision(), text, json.dumps(flags))[:16]}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)  # A module holds the user's constants.
+    write_inputs(folder, text, flags)
+    files = {
+        "versions.json": json.dumps(_versions(compiler), indent=2),
+        "diagnostics.txt": "\n".join(diagnostics),
+        "reproduce.sh": f"#!/bin/sh\n{command(folder)}",
+    }
+    for name, content in files.items():
+        (folder / name).write_text(content.rstrip("\n") + "\n", encoding="utf-8", errors="replace")
+    os.utime(folder)
+    ours = [path for path in folder.parent.iterdir() if _NAME.fullmatch(path.name) and path != folder]
+    for old in sorted(ours, key=os.path.getmtime, reverse=True)[_KEPT - 1 :]:
+        shutil.rmtree(old, ignore_errors=True)
+    return folder
+
+
+def write_inputs(folder: Path, text: str, flags: Options) -> None:
+    (folder / MODULE).write_text(text, encoding="utf-8")
+    (folder / FLAGS).write_text(json.dumps(flags, indent=2) + "\n", encoding="utf-8")
+
+
+def _versions(compiler: Compiler) -> dict[str, str]:
+    return {
+        "compiler": compiler.name,
+        "revision": compiler.revision(),
+        "jax": jax.__version__,
+        "jaxlib": jaxlib.__version__,
+        "tenzr-lab": next((found.version for found in metadata.distributions(name="tenzr-lab")), "unknown"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
+    }

@@ -1,0 +1,63 @@
+"""Which compilers a run goes through, and with which options."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tenzr_lab import compilers
+from tenzr_lab.compilers import job
+from tenzr_lab.compilers.protocol import Compiler, Options
+from tenzr_lab.timing.table import Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    compiler: Compiler
+    options: Options
+
+    @property
+    def label(self) -> tuple[str, str]:
+        """The `compiler` and `options` of its rows."""
+        return self.compiler.name, " ".join(f"{name}={value}" for name, value in sorted(self.options.items()))
+
+    def labelled(self, row: Row, variant: str) -> Row:
+        return dataclasses.replace(row, variant=variant, compiler=self.label[0], options=self.label[1])
+
+
+def find_compilers(value: object) -> tuple[Compiler, ...]:
+    """From a list of names, or names with commas between them."""
+    specs = value if isinstance(value, (list, tuple)) else str(value).split(",")
+    found = tuple(compilers.find(spec) for spec in dict.fromkeys(str(spec).strip() for spec in specs))
+    if len({compiler.name for compiler in found}) != len(found) or not found:
+        raise ValueError(f"name each of {', '.join(compilers.NAMES)} at most once, and at least one; got {value!r}")
+    return found
+
+
+def read_options(value: Any) -> Options:
+    """From a dict, or from texts such as `xla_cpu_enable_fast_math=true`."""
+    if isinstance(value, str) or (isinstance(value, Iterable) and not isinstance(value, Mapping)):
+        value = dict(map(_setting, [value] if isinstance(value, str) else value))
+    return job.checked(value)
+
+
+def _setting(text: object) -> tuple[str, Any]:
+    name, equals, value = str(text).partition("=")
+    if not equals:
+        raise ValueError(f"an option is NAME=VALUE, such as xla_cpu_enable_fast_math=true; got {text!r}")
+    if value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return name, kind(value)
+    return name, value
+
+
+def paired(chosen: tuple[Compiler, ...], options: Options) -> list[Target]:
+    """Beside another compiler, IREE gets the options that are spelled as its own, and the other gets the rest."""
+    if len(chosen) == 1 or all(compiler.name != "iree" for compiler in chosen):
+        return [Target(compiler, options) for compiler in chosen]
+    return [
+        Target(c, {k: v for k, v in options.items() if k.startswith(("iree-", "mlir-")) == (c.name == "iree")})
+        for c in chosen
+    ]
