@@ -1,0 +1,4 @@
+import { statusPlugin } from "./status";
+import { togglePlugin } from "./toggle";
+
+export default [statusPlugin, togglePlugin];
