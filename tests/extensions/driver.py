@@ -27,7 +27,7 @@ def prepare(folder):
 class Driver:
     def __init__(self, lab):
         self.lab, self.page, self.command = lab, lab.page, lab.command
-        self.item, self.sidebar = self.page.locator(".tz-status"), self.page.locator(".tz-sidebar")
+        self.item, self.sidebar = self.page.locator(".tz-lab-status"), self.page.locator(".tz-lab-sidebar")
         self.errors = []
         self._numbers = itertools.count()
         self.page.on("pageerror", lambda error: self.errors.append(str(error)))

@@ -9,7 +9,7 @@ export class StatusItem extends Widget {
 
   constructor(onClick: () => void) {
     super();
-    this.addClass("tz-status");
+    this.addClass("tz-lab-status");
     this.addClass("jp-mod-highlighted");
     this.button.className = "jp-StatusBar-TextItem";
     this.button.addEventListener("click", onClick);

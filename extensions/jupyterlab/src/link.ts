@@ -56,10 +56,12 @@ export class Link {
     }
     try {
       if ((await this.kernel.info).language_info.name === "python") {
+        const before = this.counts;
         const { content } = await this.kernel.requestCommInfo({ target_name: NAME });
         if (content.status === "ok" && NAME in content.comms) {
           this.send("watch");
-        } else if (content.status === "ok") {
+        } else if (content.status === "ok" && this.counts === before) {
+          // Counts travel on another channel, and newer ones may have overtaken this reply.
           this.update(null);
         }
       }

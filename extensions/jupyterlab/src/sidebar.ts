@@ -29,7 +29,7 @@ export class Sidebar extends Panel {
     this.id = "tenzr-lab-inspector";
     this.title.icon = ICON;
     this.title.caption = "tenzr-lab Cache Inspector";
-    this.addClass("tz-sidebar");
+    this.addClass("tz-lab-sidebar");
     this.addWidget(this.heading);
     this.addWidget(this.hint);
     notebooks.currentChanged.connect(() => this.update());
@@ -84,7 +84,7 @@ export class Sidebar extends Panel {
   private release(): void {
     for (const [link, { area, panel }] of this.areas) {
       const isLive = link.counts !== null && !link.kernel.isDisposed;
-      if (!isLive || panel.isDisposed || (!this.isVisible && link.kernel.status === "idle")) {
+      if (!isLive || panel.isDisposed || (this.isHidden && link.kernel.status === "idle")) {
         this.areas.delete(link);
         area.dispose();
         if (isLive) {
