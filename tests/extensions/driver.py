@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-INSTALLED = Path(sys.prefix, "share/jupyter/labextensions/tenzr-lab-jupyterlab")
+INSTALLED = Path(sys.prefix, "share/jupyter/labextensions/tenzr-lab-jupyterlab/package.json")
 PANEL = "jupyterapp.shell.currentWidget"
 KERNEL = f"{PANEL}?.sessionContext?.session?.kernel"
 CELL = f"{PANEL}.content.activeCell"
