@@ -11,7 +11,7 @@ import jax
 from tenzr_lab import compilers
 from tenzr_lab.compat import clients
 from tenzr_lab.compilers import dumps, module
-from tenzr_lab.compilers.pjrt import PjrtJob
+from tenzr_lab.compilers.pjrt import REFUSALS, REFUSED, PjrtJob
 from tenzr_lab.errors import TenzrError
 
 
@@ -26,11 +26,16 @@ def main() -> str | None:
         parsed = module.parse((given.folder / dumps.MODULE).read_text(encoding="utf-8"), for_calling=False)
         jax.config.update("jax_num_cpu_devices", parsed.devices)
         job = compilers.find(given.compiler).start()
-        job.set_flags(json.loads((given.folder / dumps.FLAGS).read_text(encoding="utf-8")))
+        flags = json.loads((given.folder / dumps.FLAGS).read_text(encoding="utf-8"))
         job.parse(parsed)
-        job.compile_text(job.flags) if isinstance(job, PjrtJob) else job.compile()
     except (TenzrError, OSError, ValueError) as error:
         return f"{type(error).__name__}: {error}"
+    if not isinstance(job, PjrtJob):
+        return f"{given.compiler} has a command of its own; see reproduce.sh in the folder"
+    try:
+        job.compile_text(flags)
+    except REFUSALS as error:
+        return f"{REFUSED}{error}"
     print("It compiles.")
     return None
 

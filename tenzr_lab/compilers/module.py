@@ -12,9 +12,9 @@ from tenzr_lab.compat import arrays, pjrt, settings, stablehlo
 from tenzr_lab.compat.describe import describe_settings
 from tenzr_lab.errors import LimitError
 from tenzr_lab.program import key, sites
-from tenzr_lab.program.sites import Sites
 from tenzr_lab.program.ir import Value
 from tenzr_lab.program.program import Program, lower
+from tenzr_lab.program.sites import Sites
 
 _MAX_BYTES = 256 * 2**20
 

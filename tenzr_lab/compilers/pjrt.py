@@ -20,11 +20,14 @@ from tenzr_lab.compat import arrays, clients, pjrt, settings
 from tenzr_lab.compilers import bridge, dumps
 from tenzr_lab.compilers.job import BaseJob, crash, run_child
 from tenzr_lab.compilers.protocol import Compiled, Compiler, Costs, Options
-from tenzr_lab.errors import CompileError
+from tenzr_lab.errors import CompileError, TenzrError
 from tenzr_lab.program.program import Program
 from tenzr_lab.units import clip
 
 _DUMP = re.compile(r"\.[0-9]{4}\.(.*?)\.after_(.*?)(?:\.before_.*)?\.txt$")
+_NO_HANDLER = re.compile(r"(?:No FFI handler registered for|custom call (?:target|to)) '?(\w+)", re.IGNORECASE)
+REFUSALS = (RuntimeError, ValueError, TypeError)
+REFUSED = "The compiler refused it: "
 _option_names = functools.cache(clients.xla_option_names)
 
 
@@ -45,34 +48,36 @@ class PjrtJob(BaseJob):
         module = self.module
         self.refuse_what_needs_jax()
         start = time.perf_counter()
-        loaded = self.compile_text(flags)
+        with self.explaining():
+            loaded = self.compile_text(flags)
         seconds = time.perf_counter() - start
         costs = Costs(module.lowered and traffic(module.lowered), traffic(loaded), _working_memory(loaded))
         constants = bridge.host_constants(module.constants)
         return wrap(loaded, module.inputs, module.outputs, constants, costs, seconds)
 
     def compile_text(self, flags: Options) -> clients.Loaded:
-        with self.explaining():
-            return clients.compile_text(self.client, self.module.located_text(), self.module.devices, flags)
+        return clients.compile_text(self.client, self.module.located_text(), self.module.devices, flags)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
         """Turn the client's errors into the workbench's."""
         try:
             yield
-        except (RuntimeError, ValueError, TypeError) as error:
-            self.diagnostics.append(message := str(error).strip())
-            if unknown := re.search(r"No such compile option: '(.*)'", message):
-                close = difflib.get_close_matches(unknown[1], _option_names(), n=1, cutoff=0.7)
-                advice = f"did you mean {close[0]}?" if close else "XLA_FLAGS=--help lists them"
-                raise CompileError(f"{self.compiler.name} has no option {unknown[1]}; {advice}") from error
-            handler = re.search(r"(?:No FFI handler registered for|custom call (?:target|to)) '?(\w+)", message, re.I)
-            if handler and (found := self.find(re.escape(handler[1]))):
-                raise self.unsupported(f"the custom call {handler[1]}", found[1], message) from error
-            raise CompileError(f"{self.compiler.name} could not compile the program: {clip(message, 2000)}") from error
+        except REFUSALS as error:
+            raise self._refusal(str(error).strip()) from error
+
+    def _refusal(self, message: str) -> TenzrError:
+        self.diagnostics.append(message)
+        if unknown := re.search(r"No such compile option: '(.*)'", message):
+            close = difflib.get_close_matches(unknown[1], _option_names(), n=1, cutoff=0.7)
+            advice = f"did you mean {close[0]}?" if close else "XLA_FLAGS=--help lists them"
+            return CompileError(f"{self.compiler.name} has no option {unknown[1]}; {advice}")
+        if (handler := _NO_HANDLER.search(message)) and (found := self.find(re.escape(handler[1]))):
+            return self.unsupported(f"the custom call {handler[1]}", found[1], message)
+        return CompileError(f"{self.compiler.name} could not compile the program: {clip(message, 2000)}")
 
     def _try_in_a_child(self) -> None:
-        """Some valid options make XLA abort its process."""
+        """Some valid options make XLA abort its process, or corrupt it on the way to an error."""
         with tempfile.TemporaryDirectory(prefix="tenzr-trial-") as name:
             dumps.write_inputs(Path(name), self.module.text, self.flags)
             # The child must find this very package, and leave an accelerator's memory to its parent.
@@ -82,8 +87,11 @@ class PjrtJob(BaseJob):
         if (how := crash(status)) is not None:
             self.diagnostics.append(said)
             fatal = re.search(r"(?m)^F[0-9]{4} [^\]]*\] (.*)", said)
-            why = clip(fatal[1] if fatal else said[-300:], 300)
+            why = clip(fatal[1] if fatal else said[:300], 300)
             raise CompileError(f"{self.compiler.name} aborted ({how}) in a trial with these options: {why}")
+        # A custom call's handler may have been registered in this process only.
+        if (message := said.partition(REFUSED)[2]) and not _NO_HANDLER.search(message):
+            raise self._refusal(message)
 
     def _arguments(self, folder: Path) -> list[str]:
         return [sys.executable, "-m", "tenzr_lab.compilers", self._spec, str(folder)]

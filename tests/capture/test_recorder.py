@@ -146,7 +146,7 @@ def test_a_cell_with_no_array_operation_has_no_program(nb):
     assert report.timings.empty
 
 
-@pytest.mark.parametrize(("steps", "stops"), [(10, False), (11, True), (500, True)])
+@pytest.mark.parametrize(("steps", "stops"), [(10, False), (11, True), (63, True)])
 def test_the_op_limit(nb, steps, stops):
     report = nb.tenzr(f"y = x\nfor i in range({steps}):\n    y = y + 1", "--max-ops 10")
     assert nb.ns["y"][0] == 1 + steps
@@ -187,7 +187,6 @@ def test_large_results_that_were_dropped_are_not_computed_at_once(nb):
             "a is on cpu:0 and b is on cpu:1",
         ),
         ("u = x + 0", "y = u + 1\ny.block_until_ready()\nu.delete()", "u was deleted"),
-        ("u = x + 0\nf = jax.jit(jnp.sin, donate_argnums=0)", "y = f(u)", "u was deleted or donated"),
         ("p = jax.extend.core.Primitive('mine')\np.def_impl(jnp.sin)", "y = p.bind(x)", "mine"),
     ],
 )

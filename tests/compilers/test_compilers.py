@@ -73,7 +73,7 @@ def test_info(plugin, iree):
         ("plugin", "jnp.linalg.inv(y)", "UnsupportedOpError", "lapack_dgetrf"),
         ("iree", "jnp.linalg.inv(y)", "UnsupportedOpError", "custom_call @lapack_dgetrf"),
         ("iree", "jnp.tanh(y)", "UnsupportedDTypeError", "tanh on f64"),
-        ("iree", "jnp.exp(y)", "UnsupportedDTypeError", "exponential on f64"),
+        ("iree", "jnp.sin(y)", "UnsupportedDTypeError", "sine on f64"),
         ("iree", "jnp.fft.fft(y)", "UnsupportedOpError", "stablehlo.fft"),
     ],
 )
@@ -119,17 +119,13 @@ def test_options_that_are_no_options(options):
         tz.compile(ADD, options=options)
 
 
-def test_an_option_that_aborts_xla_is_an_error_and_its_reproducer_aborts(tmp_path):
-    program = tz.trace(lambda v: jax.nn.softmax(jax.nn.gelu(v @ v)), jnp.ones((64, 64)))
-    with pytest.raises(tz.CompileError, match="aborted") as caught:
-        tz.compile(program, options={"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "(", **ABORTS})
-    assert subprocess.run(f"ulimit -c 0; {caught.value.command}", shell=True, capture_output=True).returncode not in (
-        0,
-        1,
-    )
-
-
-ABORTS = {"xla_disable_all_hlo_passes": True}
+def test_an_option_that_aborts_xla_is_an_error_and_its_reproducer_fails_alike():
+    aborts = jax.__version_info__ >= (0, 12)  # Before that, it is an ordinary error.
+    program = tz.trace(lambda v: v.at[jnp.arange(3)].add(1.0), jnp.ones((64, 64)))
+    with pytest.raises(tz.CompileError, match="aborted .SIGABRT.*Scatter" if aborts else "scatter") as caught:
+        tz.compile(program, options={"xla_disable_all_hlo_passes": True})
+    again = subprocess.run(f"ulimit -c 0; {caught.value.command}", shell=True, capture_output=True, text=True)
+    assert "scatter" in again.stderr and again.returncode != 0 and (again.returncode != 1) == aborts
 
 
 def test_only_the_latest_dumps_are_kept_and_a_bad_folder_hides_nothing(monkeypatch, tmp_path):

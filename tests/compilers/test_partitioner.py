@@ -7,6 +7,7 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import jax
 import pytest
 
 import tenzr_lab as tz
@@ -51,6 +52,7 @@ def test_other_compilers_refuse_several_devices(nb, request, name):
         tz.compile(nb.tenzr("y = w * 2").program, compiler=name)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX cannot make one with device_put")
 def test_a_pending_sum():
     setup = "mesh = jax.make_mesh((2,), ('i',), axis_types=(jax.sharding.AxisType.Explicit,))"
     cell = "with jax.set_mesh(mesh):\n    _u = jax.device_put(x, jax.P(None, unreduced={'i'}))\n    _v = _u + _u\n    y = jax.reshard(_v, jax.P())"

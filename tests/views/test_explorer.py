@@ -119,7 +119,7 @@ def test_a_program_of_many_lines_folds_to_a_few_nodes(nb):
 
 
 def test_source_text_stays_text(nb):
-    report = nb.tenzr(f"y = x\nfor _ in range(90): y = y * x # {HOSTILE[:30]}")
+    report = nb.tenzr(f"y = x\nfor _ in range(45): y = y * x * x # {HOSTILE[:30]}")
     page = Parsed(report.to_html())
     assert len(page.all("script")) == 1
     assert HOSTILE[:30] in page.text

@@ -53,7 +53,7 @@ def test_the_users_text_stays_text():
 
 
 def test_a_large_report_is_bounded_and_says_what_it_left_out(nb):
-    report = nb.tenzr("y = x\nfor i in range(700):\n    y = jax.lax.stop_gradient(y) + x")
+    report = nb.tenzr("y = x\nfor i in range(50):\n    y = y" + " + x" * 14)
     page = report.to_html()
     assert len(page) < 1_000_000
     assert "print(report.program) shows all" in page

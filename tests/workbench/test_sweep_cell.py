@@ -169,7 +169,7 @@ def test_no_kind_of_callable_carries_a_swept_value_out(nb, setup, use):
 def test_a_cell_that_donates_is_not_swept(nb):
     nb.run("n = 4\nstep = jax.jit(lambda v: v + 1, donate_argnums=0)")
     report = nb.tenzr("x = step(x) * n", "--sweep n=8,16")
-    assert report.timings.empty
+    assert "n" not in report.timings and len(report.timings) == 1
     assert "no sweep, since the cell deleted or donated x" in report.notes[-1].message
 
 
