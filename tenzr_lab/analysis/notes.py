@@ -5,10 +5,9 @@ import math
 import traceback
 from collections.abc import Sequence
 
-import numpy as np
-
 from tenzr_lab.analysis.agreement import Difference
 from tenzr_lab.capture.record import Gap
+from tenzr_lab.compat import arrays
 from tenzr_lab.errors import TenzrError, first_line
 from tenzr_lab.program.ir import Constant, Op, bodies_in
 from tenzr_lab.program.program import Program
@@ -74,9 +73,7 @@ def numerics(program: Program, differences: Sequence[Difference], file: str, com
     if len(program.ops) > 200 or any(op.name in ("while", "scan") for op in _all_ops(program)):
         cause += " An iteration can amplify such rounding, or stop at another step."
     ops = _all_ops(program)
-    if any(
-        isinstance(a, Constant) and a.aval.shape and isinstance(a.data, np.ndarray) for op in ops for a in op.inputs
-    ):
+    if any(isinstance(a, Constant) and a.aval.shape and arrays.is_host_array(a.data) for op in ops for a in op.inputs):
         cause += " Or a NumPy array that a jitted function closes over has changed since JAX compiled that."
     found = listing([says(index) for index in wrong])
     message = f"compiled and eager results disagree{compiler}: {found}. {cause} Your variables hold the eager results"

@@ -28,7 +28,7 @@ def complaint(function: str, jaxpr: jaxprs.Jaxpr, names: Names) -> str | None:
 
 def _name(data: Any, names: Names) -> str:
     # Of a NumPy array, JAX holds a view.
-    return names.of(data) or names.of(getattr(data, "base", None)) or "an array"
+    return names.of(data) or names.of(getattr(data, "base", None)) or names.of(getattr(data, "val", None)) or "an array"
 
 
 def _large(jaxpr: jaxprs.Jaxpr) -> list[tuple[Any, arrays.Aval]]:

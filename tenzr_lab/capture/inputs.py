@@ -30,7 +30,7 @@ class Input:
 
     def is_retained(self) -> bool:
         # The two references are `self.data` and the argument.
-        return isinstance(self.data, np.ndarray) or (sys.getrefcount(self.data) <= 2 and not self.data.is_deleted())
+        return arrays.is_host_array(self.data) or (sys.getrefcount(self.data) <= 2 and not self.data.is_deleted())
 
 
 class Inputs:
@@ -66,14 +66,19 @@ class Inputs:
 
     def of_host_array(self, array: np.ndarray, source: Source | None, taken: list[Any]) -> Input:
         """`taken` collects the originals of one call's arguments, since two of them may hold equal data."""
+        aval, array = arrays.abstract(array), np.asarray(array)
         matches = [candidate for candidate in _distinct(arrays.host_arguments()) if _is_origin(candidate, array)]
         unclaimed = (match for match in matches if not any(match is other for other in taken))
         original = next(unclaimed, matches[0] if matches else None)
         taken.append(original)
-        aval = arrays.abstract(array)
         known = self._by_identity.get(id(original))
         is_same_object = known is not None and known.original is not None and known.original() is original
-        if known is not None and is_same_object and known.value.aval == aval and _same_bits(known.data, array):
+        if (
+            known is not None
+            and is_same_object
+            and known.value.aval == aval
+            and _same_bits(np.asarray(known.data), array)
+        ):
             return known
         self._check_room(array.nbytes)
         reference = None if original is None else weakref.ref(original)

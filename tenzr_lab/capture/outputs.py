@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tenzr_lab.capture import names
 from tenzr_lab.capture.inputs import Input
 from tenzr_lab.capture.liveness import Result
 from tenzr_lab.capture.record import Gap, Record, Replay
 from tenzr_lab.capture.recorder import Recorder
 from tenzr_lab.capture.tape import Tape
+from tenzr_lab.compat import arrays
 from tenzr_lab.program.ir import Value, needed_for
 from tenzr_lab.program.program import assemble
 from tenzr_lab.program.source import Source
@@ -83,7 +82,7 @@ def finish(
         partial=partial,
         is_iteration=carried is not None,
         acted=tape.acted,
-        makes_host_inputs=any(item.name is None and isinstance(item.data, np.ndarray) for item in inputs),
+        makes_host_inputs=any(item.name is None and arrays.is_host_array(item.data) for item in inputs),
         warm_seconds=max(0.0, recorder.warm_seconds) + time.perf_counter() - start,
     )
 

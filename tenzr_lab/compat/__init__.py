@@ -1,4 +1,9 @@
 """Every private or version-dependent use of JAX, each with its reason.
 
-Written against jax 0.10.2 and 0.12.1.
+Tested against jax 0.7, 0.10 and 0.12.
 """
+
+from tenzr_lab.compat.versions import warn_if_untested
+
+# First, since on a JAX that is too new the other modules may fail to import.
+warn_if_untested()

@@ -7,22 +7,31 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dtypes, literals
+from jax._src import config, core, dtypes
 from jax._src.array import ArrayImpl
-from jax._src.random.prng import PRNGKeyArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tenzr_lab.compat.sources import is_jax_file, is_own_file
+from tenzr_lab.compat.versions import TypedArray, prng
 
 Aval = Any
 """JAX's abstract value: shape, dtype, weak type and sharding."""
 
-DEVICE_ARRAYS = (ArrayImpl, PRNGKeyArray)
+DEVICE_ARRAYS = (ArrayImpl, prng.PRNGKeyArray)
 
 
 def is_device_array(value: object) -> bool:
     # `isinstance` would ask a proxy object for its `__class__`, and accepts tracers.
     return type(value) in DEVICE_ARRAYS
+
+
+def is_host_array(value: object) -> bool:
+    return isinstance(value, (np.ndarray, TypedArray))
+
+
+def canonical(value: Any) -> Any:
+    """An argument with the dtype that JAX will give it. In 0.7, `bind` leaves that to the primitive."""
+    return value if is_device_array(value) or isinstance(value, core.Ref) else dtypes.canonicalize_value(value)
 
 
 def is_abstract(value: object) -> bool:
@@ -46,7 +55,7 @@ def short_dtype(dtype: Any) -> str:
 
 def key_storage(value: object) -> Any | None:
     """The integer array inside a typed PRNG key, without running an op."""
-    return value._base_array if type(value) is PRNGKeyArray else None  # type: ignore[attr-defined]
+    return value._base_array if type(value) is prng.PRNGKeyArray else None  # type: ignore[attr-defined]
 
 
 def to_host(value: Any) -> np.ndarray:
@@ -103,7 +112,8 @@ def device_copy(array: Any) -> Any:
 
 def host_copy(value: Any, aval: Aval) -> np.ndarray:
     """A private copy of host data that JAX will read with exactly this type, weak or 64-bit as it may be."""
-    return literals.TypedNdArray(np.array(value, dtype=aval.dtype), aval=aval)
+    data = np.array(value, dtype=aval.dtype)
+    return TypedArray(data, aval=aval) if issubclass(TypedArray, np.ndarray) else TypedArray(data, aval.weak_type)
 
 
 def placement(value: Any) -> Any | None:

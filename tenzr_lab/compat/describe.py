@@ -20,12 +20,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import core, dtypes, effects, layout, named_sharding
-from jax._src.random import prng
 from jax._src.sharding_impls import SingleDeviceSharding
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tenzr_lab.compat import jaxprs
-from tenzr_lab.compat.arrays import to_host
+from tenzr_lab.compat.arrays import is_host_array, to_host
+from tenzr_lab.compat.versions import prng
 
 # Names, derivative rules and hints, which never reach the executable.
 _IGNORED = {
@@ -83,7 +83,7 @@ def describe(value: Any, of_jaxpr: Callable[[jaxprs.Jaxpr], str] | None = None) 
         return repr(int(value))
     if kind in (float, complex):
         return f"{kind.__name__}({struct.pack('<dd', value.real, value.imag).hex()})"
-    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+    if (is_host_array(value) or isinstance(value, np.generic)) and not value.dtype.hasobject:
         return f"array({value.dtype.name},{value.shape},{array_digest(value)})"
     if isinstance(value, (set, frozenset)):
         return f"set({','.join(sorted(each(value)))})"
@@ -106,7 +106,15 @@ def _parts_of_jax_object(value: Any) -> Any | None:
     kind = type(value)
     if kind is core.ShapedArray:
         mesh = value.sharding.mesh
-        sharded = () if mesh.empty else (mesh, value.sharding.spec, repr(value.manual_axis_type))
+        sharded = (
+            ()
+            if mesh.empty
+            else (
+                mesh,
+                value.sharding.spec,
+                repr(getattr(value, "manual_axis_type", None) or sorted(value.vma, key=str)),
+            )
+        )
         laid_out = repr(getattr(value, "layout", None))
         return value.shape, value.dtype, value.weak_type, value.memory_space, laid_out, *sharded
     if isinstance(value, core.AbstractValue):

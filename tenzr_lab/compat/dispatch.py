@@ -16,6 +16,7 @@ from jax._src.lib import _jax
 from jax._src.sharding_impls import UNSPECIFIED
 
 from tenzr_lab.compat import arrays, jaxprs, settings
+from tenzr_lab.compat.versions import trace_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +84,13 @@ def dispatcher(jitted: Any, on_miss: Callable[..., tuple[Any, Any]]) -> Any:
 
 def shortcut(compiled: Any, kept: Sequence[bool], outputs: Sequence[Any], result: Any) -> Any | None:
     """What lets the dispatcher run `compiled` by itself next time, and return a pytree shaped like `result`."""
-    if not isinstance(compiled, jax.stages.Compiled) or core.trace_state.value is not core.eval_trace._weakref:
+    if not isinstance(compiled, jax.stages.Compiled) or trace_key.value is not core.eval_trace._weakref:
         return None
     executable = compiled._executable
     constants = executable.shard_const_args(compiled._params.const_args)
     tree = jax.tree.structure([0] * len(outputs))
-    data = pjit._get_fastpath_data(executable, tree, (), outputs, (), (), None, constants)
+    unused = (None,) * (1 + ("abstracted_axes" in pjit._get_fastpath_data.__code__.co_varnames))
+    data = pjit._get_fastpath_data(executable, tree, (), outputs, (), (), *unused, constants)
     leaves, result_tree = tree_util.dispatch_registry.flatten(result)
     if data is None or len(leaves) != len(outputs):
         return None

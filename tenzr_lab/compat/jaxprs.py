@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax._src import core
+from jax._src import config, core, xla_metadata_lib
 from jax._src.interpreters import partial_eval
 from jax._src.sharding_impls import UNSPECIFIED
 
-from tenzr_lab.compat.arrays import host_copy
+from tenzr_lab.compat.arrays import host_copy, is_host_array
 from tenzr_lab.compat.sources import JAX_FOLDER
+from tenzr_lab.compat.versions import at_least
 
 Jaxpr = Any
 _ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
@@ -48,14 +49,19 @@ class Call(NamedTuple):
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Run the primitive, or stage it if a trace is current."""
         params = self.primitive.get_bind_params(self.params)
-        is_needed = self.was_in_context or self.context is not current_context()
+        if type(params) is tuple:  # In 0.7, with the functions that go before the arguments.
+            args, params = [*params[0], *args], params[1]
+        is_needed = self.was_in_context or self.context != current_context()
         with self.context.manager if is_needed else contextlib.nullcontext():
             results = self.primitive.bind(*args, **params)
         return results if self.primitive.multiple_results else (results,)
 
 
 def current_context() -> Any:
-    return core.JaxprEqnContext()
+    if at_least(0, 10):
+        return core.JaxprEqnContext()
+    metadata = xla_metadata_lib.current_xla_metadata()
+    return core.JaxprEqnContext(config.compute_on_context_manager.value, config.threefry_partitionable.value, metadata)
 
 
 def current_call(primitive: Any, params: Mapping[str, Any]) -> Call:
@@ -81,6 +87,10 @@ def is_literal(atom: object) -> bool:
     return type(atom) is core.Literal
 
 
+def _open(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if type(jaxpr) is core.Jaxpr else jaxpr.jaxpr
+
+
 def constants(jaxpr: Jaxpr) -> list[tuple[Any, Any]]:
     """Each constant's variable and value."""
     return list(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
@@ -102,7 +112,7 @@ def function_file(jaxpr: Jaxpr) -> str:
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
     """Bind a closed jaxpr's equations, with other constants."""
-    return core.eval_jaxpr(jaxpr if _ClosedJaxpr is core.Jaxpr else jaxpr.jaxpr, consts, *args)
+    return core.eval_jaxpr(_open(jaxpr), consts, *args)
 
 
 def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
@@ -201,7 +211,7 @@ def hoist_constants(call: Call, wanted: Callable[[Any], bool]) -> tuple[Call, li
     kept = [pair for pair in constants(old) if not wanted(pair[1])]
     invars = [*(var for var, _ in moved), *old.invars]
     info = old.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr([v for v, _ in kept], invars, old.outvars, old.eqns, old.effects, info, old.is_high)
+    jaxpr = core.Jaxpr([v for v, _ in kept], invars, old.outvars, old.eqns, old.effects, info, _open(old).is_high)
     params["jaxpr"] = _ClosedJaxpr(jaxpr, [value for _, value in kept])
     for name, filler in (("in_shardings", UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
         params[name] = (filler,) * len(moved) + tuple(params[name])
@@ -210,7 +220,7 @@ def hoist_constants(call: Call, wanted: Callable[[Any], bool]) -> tuple[Call, li
 
 def lowered_form(jaxpr: Jaxpr) -> Jaxpr:
     """A traced jaxpr with JAX's high-level primitives expanded, as they are before lowering."""
-    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+    return getattr(partial_eval, "lower_jaxpr2", partial_eval.lower_jaxpr)(jaxpr) if _open(jaxpr).is_high else jaxpr
 
 
 class _Frozen(NamedTuple):
@@ -245,13 +255,14 @@ def _freeze(jaxpr: Jaxpr, mute: bool) -> _Frozen:
     copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def own(value: Any, aval: Any) -> Any:
-        if not isinstance(value, np.ndarray):
+        if not is_host_array(value):
             return value
-        copies[id(value)] = value, value.copy()
-        return host_copy(value, aval) if value.dtype != aval.dtype else copies[id(value)][1]
+        is_plain = isinstance(value, np.ndarray) and value.dtype == aval.dtype
+        copies[id(value)] = (value, value.copy()) if is_plain else (np.asarray(value), np.array(value))
+        return copies[id(value)][1] if is_plain else host_copy(value, aval)
 
     def atom(old: Any) -> Any:
-        mutable = is_literal(old) and isinstance(old.val, np.ndarray)
+        mutable = is_literal(old) and is_host_array(old.val)
         return core.Literal(own(old.val, old.aval), old.aval) if mutable else old
 
     def inner(child: Jaxpr) -> Jaxpr:
@@ -279,7 +290,7 @@ def _freeze(jaxpr: Jaxpr, mute: bool) -> _Frozen:
             equations,
             effects(jaxpr.effects),
             info,
-            jaxpr.is_high,
+            _open(jaxpr).is_high,
         )
         if _ClosedJaxpr is core.Jaxpr:
             result = core.Jaxpr(*parts, consts=values)

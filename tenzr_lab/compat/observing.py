@@ -12,15 +12,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import config, core, dtypes, pjit
+from jax._src import config, core, pjit
 from jax._src.array import ArrayImpl
-from jax._src.random import prng
 
-from tenzr_lab.compat.arrays import is_device_array, is_partial
+from tenzr_lab.compat.arrays import canonical, is_device_array, is_partial
 from tenzr_lab.compat.dispatch import checks_nans
 from tenzr_lab.compat.frames import INDEXING
 from tenzr_lab.compat.jaxprs import Call, current_call
 from tenzr_lab.compat.shard_map import ObservedBody
+from tenzr_lab.compat.versions import at_least, prng, trace_key
+
+_BIND_IS_CANONICAL = at_least(0, 10)
 
 
 class Observer(Protocol):
@@ -60,15 +62,16 @@ class _Recorder(core.Trace):
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /) -> Any:
         with core.eval_context():
             call = current_call(primitive, params)
+            seen = args if _BIND_IS_CANONICAL else [*map(canonical, args)]
             for observer in self.observers:
-                observer.starting(call, args)
+                observer.starting(call, seen)
             if primitive is pjit.jit_p and checks_nans() and not config.debug_key_reuse.value:
                 # As in a plain call, the error must reach the frame that can run the Python function again.
                 results = pjit._pjit_call_impl_python(*args, **params)[0]
             else:
                 results = core.eval_trace.process_primitive(primitive, args, params)
             for observer in self.observers:
-                observer.executed(call, args, results if primitive.multiple_results else [results])
+                observer.executed(call, seen, results if primitive.multiple_results else [results])
         return results
 
     def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
@@ -85,14 +88,26 @@ class _Recorder(core.Trace):
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
         with core.eval_context():
-            body = ObservedBody(fun) if self.observers else None
+            body = ObservedBody(fun) if self.observers and at_least(0, 10) else None
             results = core.eval_trace.process_shard_map(primitive, body or fun, args, **params)
             if body is not None and (staged := body.staged(primitive, args, params)) is not None:
                 _tell(self.observers, *staged, list(results))
             else:
                 for observer in self.observers:
-                    observer.missed("this shard_map", "put it under jax.jit", args)
+                    observer.missed(
+                        "this shard_map", "put it under jax.jit" + ", or use jax 0.10 or newer" * (body is None), args
+                    )
         return results
+
+    def process_map(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        with core.eval_context():
+            for observer in self.observers:
+                observer.missed("pmap", "that needs jax 0.10 or newer", args)
+            return core.eval_trace.process_map(primitive, fun, args, params)
+
+    def process_custom_transpose(self, primitive: Any, fun: Any, args: Any, /, **_: Any) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
 
     def cur_qdd(self, value: Any) -> Any:
         return core.eval_trace.cur_qdd(value)
@@ -143,7 +158,7 @@ def announce(call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
 
 
 def _tell(observers: Sequence[Observer], call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
-    args = [dtypes.canonicalize_value(arg) for arg in args]
+    args = [*map(canonical, args)]
     for observer in observers:
         observer.starting(call, args)
         observer.executed(call, args, results)
@@ -168,7 +183,7 @@ def stepping_aside(what: str) -> Iterator[None]:
 
 
 # At top level these two run their operation directly, and the recorder would never see it.
-_DISPATCHERS = ("_run_python_pjit", "device_put")
+_DISPATCHERS = ("_run_python_pjit", "_python_pjit_helper", "device_put")
 _is_top_level = core.TracingContext.is_top_level
 _init_opaque_state = core.OpaqueTraceState.__init__
 _array_value, _array_item = ArrayImpl._value, ArrayImpl.item
@@ -183,7 +198,7 @@ def _patched_is_top_level(context: Any) -> bool:
     caller: Any = sys._getframe(1)
     if caller.f_code.co_name == "trace_state_clean":
         caller = caller.f_back
-    if caller.f_code.co_name in _DISPATCHERS and core.trace_state.value is context.trace.own_key:
+    if caller.f_code.co_name in _DISPATCHERS and trace_key.value is context.trace.own_key:
         # JAX cannot bind a transfer to or from a pending sum, and would recurse for ever.
         local = caller.f_locals if caller.f_code.co_name == "device_put" else {}
         return any(map(is_partial, (*local.get("device_flat", ()), *local.get("src_flat", ()))))

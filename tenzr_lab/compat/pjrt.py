@@ -19,7 +19,7 @@ def lower(traced: Any) -> Any:
         return traced.lower()
     finally:
         # In 0.12, with `keep_unused`, this weak cache's value is its own key, so neither would ever be freed.
-        pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
+        getattr(pxla._dce_jaxpr, "evict_weakref", id)(traced.jaxpr)
 
 
 @contextlib.contextmanager

@@ -89,6 +89,7 @@ def load(header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], 
     ]
     shardings = [[_load_sharding(item, by_id) for item in group] for group in header["shardings"]]
     layouts = [[item and Layout(*item) for item in group] for group in header["layouts"]]
+    fields = pxla.UnloadedMeshExecutable.__dataclass_fields__
     executable = pxla.UnloadedMeshExecutable(
         xla_executable=client.deserialize_executable(blobs[0], executable_devices=devices),
         device_list=devices,
@@ -110,6 +111,7 @@ def load(header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], 
         xla_out_layouts=layouts[2],
         all_args_info=None,
         pgle_profiler=None,
+        **({"auto_spmd_lowering": False} if "auto_spmd_lowering" in fields else {}),
     ).load()
     arguments = stages.make_args_info(jax.tree.structure(((0,) * len(inputs), {})), list(inputs), ())
     return stages.Compiled(executable, constants, arguments, jax.tree.structure([0] * len(outputs)))

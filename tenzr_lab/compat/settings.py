@@ -4,6 +4,7 @@ JAX has no public way to list the settings that reach the compiler, or to set on
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -39,8 +40,14 @@ _DEBUGGING = {
 _MESHES = config if hasattr(config, "device_context") else mesh_lib  # They moved in 0.12.
 
 # Only the settings that `config` itself defines: importing Pallas adds more, and must not change a key.
-_STATES = {state.name: state for state in vars(config).values() if isinstance(state, config.State)}
-_RELEVANT = sorted((_STATES.keys() & {*config.trace_context_names(), *_COMPILE_TIME}) - _DEBUGGING.keys())
+_STATES = {getattr(s, "name", None) or s._name: s for s in vars(config).values() if isinstance(s, config.State)}
+if hasattr(config, "trace_context_names"):
+    _IN_TRACE_KEY = set(config.trace_context_names())
+else:  # In 0.7 the list exists only as the code of a function. One setting is borrowed for `with_fresh_traces`.
+    _named = (vars(config).get(name) for name in config.trace_context.__code__.co_names)
+    _IN_TRACE_KEY = {state._name for state in _named if isinstance(state, config.State)} - {"jax_pgle_profiling_runs"}
+_RELEVANT = sorted((_STATES.keys() & {*_IN_TRACE_KEY, *_COMPILE_TIME}) - _DEBUGGING.keys())
+_fresh_numbers = itertools.count(10**6)
 
 
 def current() -> Settings:
@@ -60,9 +67,7 @@ def when_calling(settings: Settings) -> Settings:
 
 _UNSEEN = tuple(
     _STATES[name]
-    for name in sorted(
-        _STATES.keys() & {*_COMPILE_TIME, "jax_debug_nans", "jax_debug_infs"} - {*config.trace_context_names()}
-    )
+    for name in sorted(_STATES.keys() & {*_COMPILE_TIME, "jax_debug_nans", "jax_debug_infs"} - _IN_TRACE_KEY)
 )
 
 
@@ -110,6 +115,8 @@ def with_fresh_traces() -> contextlib.AbstractContextManager[None]:
 
     This setting is part of every such cache's key. Clearing the caches would change what the notebook computes.
     """
+    if not hasattr(config, "jax_jit_cpp_cache_obj"):
+        return config.pgle_profiling_runs(next(_fresh_numbers))
     return config.jax_jit_cpp_cache_obj(_jax.PjitFunctionCache(capacity=1024))
 
 

@@ -7,13 +7,13 @@ import ast
 import contextlib
 import functools
 import inspect
+import io
 import sys
 import tokenize
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from IPython.core.displayhook import DisplayHook
 from IPython.utils.capture import capture_output
 
 from tenzr_lab.compat import observing
@@ -116,9 +116,11 @@ def _assigned_name(node: ast.stmt) -> str | None:
 
 def _ends_with_semicolon(source: str) -> bool:
     try:
-        return bool(DisplayHook.semicolon_at_end_of_expression(source))
-    except tokenize.TokenError:
+        tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
+    except (tokenize.TokenError, SyntaxError):
         return False
+    silent = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
+    return next((token.string for token in reversed(tokens) if token.type not in silent), "") == ";"
 
 
 def _trim_next_traceback(shell: Any, error: BaseException, file: str) -> None:

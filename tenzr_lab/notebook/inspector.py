@@ -181,7 +181,8 @@ class CacheInspector(widgets.VBox):
         entry = found[1]
         if entry.program is None:
             return Content(
-                "An entry added with put() has no program.", clip(entry.executable.stablehlo, 20_000) * (tab == 1)
+                "StableHLO given as text, or an entry added with put(), has no program.",
+                clip(entry.executable.stablehlo, 20_000) * (tab == 1),
             )
         explorer = Explorer(entry.program, entry.executable)
         shown = explorer.code("stablehlo") if tab == 1 else explorer.graph("program")

@@ -91,7 +91,7 @@ def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> A
     (operand,), (aval,) = inputs, types
     if operand.aval == aval:
         return operand
-    if not isinstance(operand, Constant) or aval.shape or not isinstance(operand.data, np.ndarray):
+    if not isinstance(operand, Constant) or aval.shape or not arrays.is_host_array(operand.data):
         return None
     if jnp.issubdtype(operand.aval.dtype, jnp.complexfloating):
         return None

@@ -57,8 +57,11 @@ def wait(value: Any) -> None:
     elif kind in (list, tuple, dict):
         for item in value.values() if kind is dict else value:
             wait(item)
-    elif kind not in (int, float, str, bool) and value is not None and jax.tree_util.is_tree_node(kind):
-        wait(jax.tree_util.flatten_one_level(value)[0] if not isinstance(value, dict) else dict(value))
+    elif kind not in (int, float, str, bool) and value is not None:
+        # One level at a time, since flattening a dict sorts its keys, which may fail.
+        children = dict(value) if isinstance(value, dict) else jax.tree.leaves(value, is_leaf=lambda x: x is not value)
+        if isinstance(children, dict) or not any(child is value for child in children):
+            wait(children)
 
 
 def measure(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
