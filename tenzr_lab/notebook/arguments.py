@@ -8,7 +8,8 @@ import dataclasses
 import keyword
 import re
 import shlex
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
@@ -44,6 +45,7 @@ def _parser() -> Parser:
     parser = Parser(
         prog="%%tenzr",
         description="Run the cell once, as usual, then report on the array operations that it ran.",
+        epilog="%config TenzrMagics lists the defaults. For the cache, recompiles and compilers, see %tenzr --help.",
         add_help=False,
         allow_abbrev=False,
     )
@@ -99,9 +101,10 @@ def _parser() -> Parser:
 
 
 PARSER = _parser()
+FLAGS = tuple(PARSER._option_string_actions)
 
 
-def parse(line: str) -> Arguments:
+def parse(line: str, defaults: Mapping[str, Any] | None = None) -> Arguments:
     """Raises a one-line `UsageError` for anything that is wrong with the line."""
     try:
         words = shlex.split(
@@ -109,22 +112,26 @@ def parse(line: str) -> Arguments:
         )
     except ValueError as error:
         refuse(f"cannot read the options: {str(error).lower()}")
-    flags = list(PARSER._option_string_actions)
     for word in words:
         flag = word.partition("=")[0]
         # Left to argparse, `-only y` would be read as `-o nly`.
-        if flag not in flags and flag != "-qo" and flag.startswith("-") and flag.lstrip("-")[:1].isalpha():
-            refuse(f"there is no option {flag}; {options.suggestion(flag, flags)}")
+        if flag not in FLAGS and flag != "-qo" and flag.startswith("-") and flag.lstrip("-")[:1].isalpha():
+            refuse(f"there is no option {flag}; {options.suggestion(flag, FLAGS)}")
     given, rest = PARSER.parse_known_args(words)
     if rest:
-        refuse(f"unexpected {rest[0]!r}; {options.suggestion('--' + rest[0], flags)}")
+        refuse(f"unexpected {rest[0]!r}; {options.suggestion('--' + rest[0], FLAGS)}")
     values = vars(given)
     output, quiet, wants_help = values.pop("output"), values.pop("quiet"), values.pop("help")
     if output is not None and (not output.isidentifier() or keyword.iskeyword(output)):
         refuse(f"-o takes the name of a variable, got {output!r}")
     try:
         swept, inputs = [*map(axes.parse, values.pop("sweep"))], [*map(resize.parse, values.pop("input"))]
-        chosen = options.parse(values, options.CELL_OPTIONS)
+        usual = dict(defaults or {})
+        quiet |= usual.pop("quiet", False)
+        if values["time"] or values["budget"] or swept or inputs:
+            usual.pop("no_time", None)
+        chosen = options.parse(usual | {k: v for k, v in values.items() if v is not None}, options.CELL_OPTIONS)
+        chosen = dataclasses.replace(chosen, has_budget=values["budget"] is not None)
         return Arguments(chosen, output, quiet, wants_help, swept, inputs)
     except (ValueError, TenzrError) as error:
         refuse(str(error))

@@ -1,7 +1,6 @@
 """The commands of `%tenzr`."""
 
 import shlex
-from collections.abc import Callable
 from typing import Any
 
 from IPython.display import display
@@ -28,6 +27,17 @@ HELP = """\
 
 For a report on a cell, start the cell with %%tenzr."""
 
+ARGUMENTS = {
+    "stats": (),
+    "cache": (),
+    "clear": ("--disk",),
+    "diff": (),
+    "watch": ("on", "off"),
+    "why": (),
+    "info": (),
+}
+"""Each command, and the fixed words that it takes."""
+_TAKES_NAMES = ("diff", "why")
 
 _DIFF = Parser(prog="diff", add_help=False, allow_abbrev=False)
 _DIFF.add_argument("names", nargs="*")
@@ -39,16 +49,6 @@ class Commands:
         self._shell = shell
         self._inspector: Any = None
         self._watcher = CellWatcher(shell)
-        # Each command's handler, and the arguments that it takes; None if it checks them itself.
-        self._table: dict[str, tuple[Callable[[list[str]], None], tuple[str, ...] | None]] = {
-            "stats": (self._stats, ()),
-            "cache": (self._cache, ()),
-            "clear": (self._clear, ("--disk",)),
-            "diff": (self._diff, None),
-            "watch": (self._watch, ("on", "off")),
-            "info": (self._info, ()),
-            "why": (self._why, None),
-        }
 
     def run(self, line: str) -> None:
         try:
@@ -57,13 +57,13 @@ class Commands:
             refuse(f"cannot read the command: {str(error).lower()}")
         if name in ("-h", "--help", "help"):
             return print(HELP)
-        if name not in self._table:
-            refuse(f"there is no command {name!r}; {suggestion(name, self._table)}")
-        handler, known = self._table[name]
+        if name not in ARGUMENTS:
+            refuse(f"there is no command {name!r}; {suggestion(name, ARGUMENTS)}")
+        known = ARGUMENTS[name]
         for word in words:
-            if known is not None and word not in known:
+            if name not in _TAKES_NAMES and word not in known:
                 refuse(f"{name} does not take {word!r}" + (f"; {suggestion(word, known)}" if known else ""))
-        return handler(words)
+        return getattr(self, f"_{name}")(words)
 
     def _stats(self, _: list[str]) -> None:
         print("\n".join(cache_views.overview(get_cache())))

@@ -9,9 +9,10 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.display import display
 
 from tenzr_lab.errors import TenzrError
-from tenzr_lab.notebook import arguments, commands
+from tenzr_lab.notebook import arguments, commands, completion
 from tenzr_lab.notebook.arguments import Arguments
 from tenzr_lab.notebook.cell import Body, awaits
+from tenzr_lab.notebook.defaults import Defaults
 from tenzr_lab.notebook.status import Status
 from tenzr_lab.workbench.options import suggestion
 from tenzr_lab.workbench.recording import Run
@@ -22,9 +23,9 @@ _CALL = "get_ipython().run_cell_magic('tenzr', "
 
 
 @magics_class
-class TenzrMagics(Magics):
+class TenzrMagics(Magics, Defaults):
     def __init__(self, shell: Any) -> None:
-        super().__init__(shell)
+        super().__init__(shell=shell)
         self._commands, self._status = commands.Commands(shell), Status(shell)
 
     def close(self) -> None:
@@ -34,7 +35,7 @@ class TenzrMagics(Magics):
     @no_var_expand
     @cell_magic
     def tenzr(self, line: str, cell: str) -> Any:
-        given = arguments.parse(line)
+        given = arguments.parse(line, self.defaults())
         if given.help:
             return print(arguments.PARSER.format_help())
         body, run, sweep = self._prepare(given, cell)
@@ -53,7 +54,7 @@ class TenzrMagics(Magics):
 
     async def tenzr_async(self, line: str, cell: str) -> Any:
         """The same, for a cell with `await` at its top level."""
-        given = arguments.parse(line)
+        given = arguments.parse(line, self.defaults())
         if given.help:
             return print(arguments.PARSER.format_help())
         body, run, sweep = self._prepare(given, cell)
@@ -113,12 +114,14 @@ def load(shell: Any) -> None:
     magics = TenzrMagics(shell)
     shell.register_magics(magics)
     shell.input_transformers_post.append(magics.await_cell)
+    completion.install(shell)
 
 
 def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop("TenzrMagics", None)
     if magics is not None:
         shell.input_transformers_post.remove(magics.await_cell)
+        completion.remove(shell)
         magics.close()
         shell.configurables.remove(magics)
         for table in shell.magics_manager.magics.values():

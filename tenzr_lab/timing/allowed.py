@@ -29,7 +29,7 @@ _EXCEPTIONS = (
 _JAX = """
     Array ShapeDtypeStruct block_until_ready checkpoint custom_jvp custom_vjp device_get device_put eval_shape
     grad hessian jacfwd jacobian jacrev jit jvp linear_transpose linearize named_scope remat typeof
-    value_and_grad vjp vmap
+    value_and_grad vjp vmap P NamedSharding
 """.split()  # noqa: SIM905
 _BUILTINS = """
     abs all any bool complex dict divmod enumerate filter float format int isinstance len list map max min pow

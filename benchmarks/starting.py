@@ -1,0 +1,72 @@
+"""What happens once in a process. Each side is a new process, and they take turns."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+from benchmarks.harness import REFERENCE, Notebook, Result, seconds, versus
+
+JITTED = "grads = jax.block_until_ready({}.jit(gradient)(params, tokens))"
+
+
+def first_run_with_magic() -> float:
+    nb = Notebook()
+    return seconds(lambda: nb.run("%%tenzr --no-time\n" + REFERENCE))
+
+
+def first_run_and_compile() -> float:
+    nb = Notebook(extension=False)
+    return seconds(lambda: nb.run(REFERENCE + "\njax.jit(gradient).lower(params, tokens).compile()"))
+
+
+def restart_with_tenzr() -> float:
+    os.environ["TENZR_CACHE_DIR"] = os.path.join(sys.argv[2], "tenzr")
+    nb = Notebook()
+    nb.run("import tenzr_lab as tz")
+    return seconds(lambda: nb.run(JITTED.format("tz")))
+
+
+def restart_with_jax() -> float:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(sys.argv[2], "jax")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    nb = Notebook(extension=False)
+    return seconds(lambda: nb.run(JITTED.format("jax")))
+
+
+def load_extension() -> float:
+    nb = Notebook(extension=False)
+    return seconds(lambda: nb.run("%load_ext tenzr_lab"))
+
+
+def import_jax() -> float:
+    import IPython  # noqa: F401 (a kernel has it already)
+
+    return seconds(lambda: __import__("jax"))
+
+
+def _in_turns(*sides: Callable[[], float], rounds: int = 5) -> list[float]:
+    """The first round fills the disk caches, and does not count."""
+    with tempfile.TemporaryDirectory() as folder:
+        commands = [[sys.executable, "-m", __spec__.name, side.__name__, folder] for side in sides]
+        found = [[float(subprocess.check_output(command)) for command in commands] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*found[1:], strict=True)]
+
+
+def run(_: Notebook) -> Iterator[Result]:
+    ours, theirs = _in_turns(first_run_with_magic, first_run_and_compile)
+    yield Result(
+        "First run, --no-time / first plain run and a compile", ours / theirs, 1.3, detail=versus(ours, theirs)
+    )
+    ours, theirs = _in_turns(restart_with_tenzr, restart_with_jax)
+    yield Result(
+        "Restart: JAX's persistent cache / the disk level", theirs / ours, 1.3, "×", True, versus(theirs, ours)
+    )
+    ours, theirs = _in_turns(load_extension, import_jax)
+    yield Result("%load_ext tenzr_lab / importing JAX", ours / theirs, 0.3, detail=versus(ours, theirs))
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]]())
