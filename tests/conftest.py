@@ -4,6 +4,7 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ.pop("TENZR_CACHE_DIR", None)
 
 import jax
+import jax.export
 import pytest
 
 import tenzr_lab as tz
@@ -11,6 +12,13 @@ from tests.support import need
 from tests.support.shell import Notebook
 
 jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test of something that this JAX does not have is no test here."""
+    newer = {item for item in items for mark in item.iter_markers("jax_at_least") if jax.__version_info__ < mark.args}
+    config.hook.pytest_deselected(items=list(newer))
+    items[:] = [item for item in items if item not in newer]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tenzr_lab.capture import names, signatures, stale, tracing
 from tenzr_lab.capture.signatures import Cause, Change, Signature
-from tenzr_lab.compat import compiles, jaxprs, sources
+from tenzr_lab.compat import arrays, compiles, jaxprs, sources
 from tenzr_lab.compat.compiles import JitCall
 from tenzr_lab.compat.describe import describe
 from tenzr_lab.program.builder import body_of
@@ -73,14 +73,15 @@ class History:
             mine = sources.is_user_file(file)
             return dataclasses.replace(found, function=name if mine else None, remark="its backward pass")
         if call.is_one_primitive and name in _CONTROL_FLOW and (source := innermost(found.stack)) is not None:
-            found = self._compare(dataclasses.replace(found, function=_CONTROL_FLOW[name]), call, (name, source.text))
             # One line can hold several loops, or a loop and its gradient.
-            return found if found.same_program else dataclasses.replace(found, changes=())
+            family = (name, source.text, sources.way_into_jax(found.stack))
+            return self._compare(dataclasses.replace(found, function=_CONTROL_FLOW[name]), call, family)
         call = _with_users_function(call, name)
+        name = tracing.function_name(call.function) if name == "_fun" else name  # As `pmap` calls it.
         if not _is_users(call, name):
             return dataclasses.replace(found, function=None)
         if was_traced or call.transformations:
-            stale.remember(name, call.function, call.jaxpr)
+            stale.remember(name, call)
         found = dataclasses.replace(found, function=_label(call, name))
         return self._compare(found, call, (name, tracing.origin(call.function), call.transformations))
 
@@ -108,6 +109,10 @@ class History:
         changes = signatures.changes(closest.signature, new.signature)
         if not own:
             reads = [] if twins else stale.changes(closest.reads, new.reads)
+            if call.is_one_primitive and not twins:
+                reads = [] if changes else ["its body has other constants or code"]
+            elif not twins and not reads:
+                return dataclasses.replace(found, remark="another function of the same name")
             changes = [Change("function", "a new function object"), *changes, *(Change("function", r) for r in reads)]
         elif not changes:
             if call.transformations:
@@ -118,6 +123,8 @@ class History:
 
 
 def _digest(jaxpr: jaxprs.Jaxpr) -> str:
+    if any(not arrays.is_array_type(variable.aval) for variable, _ in jaxprs.constants(jaxpr)):
+        return describe(object())  # It closes over a ref, and equals no other.
     return body_of(jaxprs.freeze(jaxpr, mute=True)).digest
 
 
@@ -138,7 +145,7 @@ def _is_users(call: JitCall, name: str) -> bool:
         return True
     inner = names.unwrapped(call.function)[-1]
     code = inner.__code__ if type(inner) is types.FunctionType else None
-    if code is not None and sources.is_jax_file(code.co_filename):
+    if sources.is_jax_file(code.co_filename) if code else type(inner).__module__.startswith("jax."):
         return False
     # A library's function that the user jitted, or its wrapper for one of theirs, which has taken that one's name.
     is_direct = call.caller is not None and sources.is_user_file(call.caller.f_code.co_filename)

@@ -112,7 +112,7 @@ def _dropped_by_library(frame: FrameType | None) -> bool:
                     return True
             elif "jax" in frame.f_globals and not sources.is_own_file(file):
                 return True  # A library built on JAX, with its own `grad`.
-        elif frame.f_code.co_name == "<module>":
+        elif sources.is_top_level(frame.f_code):
             return False
         frame = frame.f_back
     return False

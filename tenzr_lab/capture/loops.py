@@ -18,7 +18,10 @@ from tenzr_lab.compat.frames import Site
 from tenzr_lab.compat.jaxprs import Call, function_file
 
 FOLD_FROM = 64
-_LONG = 16
+_LONG = 8
+_MOVES = frozenset(
+    "stage device_put convert_element_type copy slice dynamic_slice gather squeeze reshape broadcast_in_dim".split()  # noqa: SIM905
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,8 +36,19 @@ class Loop:
     """The number of calls before the current iteration."""
     shapes: Counter[int] = dataclasses.field(default_factory=Counter)
     is_typical: bool = False
-    """Whether the last iteration made the same calls as many of the others."""
+    """Whether the last iteration computed something, with the same calls as several of the others."""
     calls_jitted: bool = False
+    length: int = 0
+    """The number of calls in the last iteration."""
+    earlier: int = 0
+    """How many of the finished iterations were in earlier rounds of an outer loop."""
+
+    def goes_on_through(self, outer: "Loop") -> bool:
+        """A loop over batches does. One over a model's layers or parameters is part of the outer iteration."""
+        rounds = self.finished - self.earlier + 1
+        if rounds < _LONG or any(frames.is_internal(code.co_filename) for code, _ in self.site[len(outer.site) :]):
+            return False
+        return self.calls_jitted or (not outer.calls_jitted and rounds * self.length >= 0.75 * outer.length)
 
     def contains(self, site: Site) -> bool:
         depth = len(self.site) - 1
@@ -60,7 +74,7 @@ class LoopFinder:
         self._loops: dict[object, Loop] = {}
         self._calls: list[int] = []
         self._previous: Site = ()
-        self._last_jitted = -1
+        self._last_jitted = self._last_computed = -1
         self._last_round = 0
 
     @property
@@ -79,6 +93,8 @@ class LoopFinder:
             self._last_jitted = len(self._calls)
         shapes = (getattr(value, "shape", ()) for value in (call.params["jaxpr"].out_avals if is_jit else ()))
         name = call.params["name"] if is_jit else call.primitive.name
+        if call.primitive.name not in _MOVES:
+            self._last_computed = len(self._calls)
         made = call.params.get("shape") if name in ("broadcast_in_dim", "iota") else None
         self._calls.append(hash((name, made, *shapes, *(getattr(arg, "shape", ()) for arg in args))))
         return loop
@@ -99,20 +115,23 @@ class LoopFinder:
                 # With no loop in any bytecode, it is one in C, as in `functools.reduce`.
                 span = span or range(offset, offset + 1)
                 key = (*((id(outer), at) for outer, at in now[:index]), id(code), span)
-                return self._loops.setdefault(key, Loop(now[: index + 1], span))
+                return self._loops.setdefault(key, Loop(now[: index + 1], span, start=max(0, len(self._calls) - 1)))
         return None
 
     def _end_iteration(self, loop: Loop) -> None:
         shape = hash(tuple(self._calls[loop.start :]))
         loop.finished += 1
         loop.shapes[shape] += 1
-        loop.is_typical = 4 * loop.shapes[shape] >= loop.finished
+        # A loop that only cuts up the data comes before the one that matters.
+        loop.is_typical = 16 * loop.shapes[shape] >= loop.finished and self._last_computed >= loop.start
         loop.calls_jitted |= self._last_jitted >= loop.start
+        loop.length = len(self._calls) - loop.start
         loop.start = self._last_round = len(self._calls)
-        # A short inner loop, as over a model's layers, is part of the outer iteration. One over batches goes on.
         for key, inner in list(self._loops.items()):
-            if inner.finished < _LONG and not inner.calls_jitted and loop.encloses(inner):
-                del self._loops[key]
+            if loop.encloses(inner):
+                if not inner.goes_on_through(loop):
+                    del self._loops[key]
+                inner.earlier = inner.finished
 
 
 def _first_difference(a: Site, b: Site) -> int | None:

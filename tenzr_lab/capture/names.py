@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from tenzr_lab.compat import arrays, refs, sources
@@ -145,11 +146,17 @@ def variables_used_by(value: Any) -> list[tuple[str, Any]] | None:
     if not sources.is_user_file(code.co_filename):
         return [("", value.__wrapped__)] if hasattr(value, "__wrapped__") else []
     used = [(name, value.__globals__[name]) for name in global_names(code) if name in value.__globals__]
-    for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
-            used.append((name, cell.cell_contents))
+    used += closure_of(value)
     used += zip(reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()), strict=False)
     return [*used, *(value.__kwdefaults__ or {}).items()]
+
+
+def closure_of(function: types.FunctionType) -> list[tuple[str, Any]]:
+    found = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+            found.append((name, cell.cell_contents))
+    return found
 
 
 def global_names(code: types.CodeType) -> Iterator[str]:
@@ -169,6 +176,8 @@ def children(value: Any, *, scalars: bool = False) -> Iterator[tuple[str, Any]]:
         items, spell = zip(kind._fields, tuple.__iter__(value), strict=False), ".{}".format
     elif base := next((base for base in (list, tuple, collections.deque) if issubclass(kind, base)), None):
         items, spell = enumerate(base.__iter__(value)), _subscript
+    elif issubclass(kind, jax.core.Tracer):
+        items, spell = (("", v) for name, v in _attributes(value) if name in ("primal", "val")), str
     elif kind in _SCALARS or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
         return
     else:

@@ -41,7 +41,11 @@ def finish(
         chosen = _restricted(tape, namespace, only, gaps) if only else everything
     else:
         everything = [(result, carried.get(result.value)) for result in tape.liveness.results if result.shown]
-        chosen = [(result, name) for result, name in everything if re.split(r"\W", name or "")[0] in only] or everything
+        chosen = [(result, name) for result, name in everything if re.split(r"\W", name or "")[0] in only]
+        if only and not chosen:
+            message = "--only names no result of the loop's iteration, so the program has all; name one of those"
+            gaps.append(Gap("unrecorded", gaps[0].line, message))
+        chosen = chosen or everything
     if not chosen:
         if not gaps:
             gaps.append(

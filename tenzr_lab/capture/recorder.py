@@ -150,9 +150,9 @@ class Recorder:
         elif any(gap.kind == "effect" for gap in tape.gaps.values()):
             fix = "It has an effect, so jit its body and keep the loop in Python"
         else:
-            fix = "lax.scan or lax.fori_loop would run all of it in one call, and compile its body once"
+            fix = "lax.scan, or lax.while_loop if it can stop early, would run all of it in one call"
         message = (
-            f"{where} went round {FOLD_FROM} times or more, so the program and its timings are of iteration "
+            f"{where} went round {FOLD_FROM} times or more in all, so the program and its timings are of iteration "
             f"{loop.finished} alone, with that one's index, and nothing after it was recorded. {fix}"
         )
         tape.gaps = {"loop": Gap("loop", line, message), **tape.gaps}

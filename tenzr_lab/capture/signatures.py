@@ -43,34 +43,70 @@ class Change(NamedTuple):
 
 
 def of_call(call: JitCall) -> Signature:
-    paths = _paths(call)
-    facts: dict[tuple[str, str], Fact] = {}
+    arguments = _as_the_user_gave_them(call)
+    known = names.Names() if arguments is None else names.Names().learn(arguments.items(), follow_functions=False)
+    given = enumerate(zip(call.names, call.leaves, strict=True))
+    paths = text.distinct([known.of(leaf) or name or f"argument {index}" for index, (name, leaf) in given])
+    facts = {("", "nesting"): Fact("structure", clip(nesting := _nesting(call.tree), 80), hash(nesting))}
     for path, leaf, aval in zip(paths, call.leaves, call.types, strict=True):
         weak = getattr(aval, "weak_type", False)
         facts[path, "type"] = Fact("shape", "weak " * weak + type_text(aval), None)
         placement = arrays.placement(leaf)
         facts[path, "placement"] = Fact("placement", text.commitment(placement), describe(placement))
-    static = itertools.chain(
-        *(_static(name, value, 0) for name, value in call.static.items()),
-        *(_static(name, value, 0) for name, value in _node_data(call.tree, paths)),
-    )
-    facts.update(((path, "static"), fact) for path, fact in itertools.islice(static, _MAX_STATIC))
+    static = (*call.static.items(), *_node_data(call.tree, paths))
+    found = itertools.chain.from_iterable(_static(name, value, 0) for name, value in static)
+    facts.update(((path, "static"), fact) for path, fact in itertools.islice(found, _MAX_STATIC))
+    scalars = itertools.chain.from_iterable(_scalars(*item, 0) for item in (arguments or call.arguments).items())
+    facts.update(((path, "alias"), fact) for path, fact in itertools.islice(scalars, _MAX_STATIC) if fact)
     facts.update(((name, "setting"), Fact("setting", clip(str(v), 60), None)) for name, v in settings.current())
     return facts
 
 
 def changes(old: Signature, new: Signature) -> list[Change]:
-    found = []
+    found: list[Change] = []
+    nesting, aliases = [], dict[tuple[str, str], str]()
+    for (path, aspect), after in new.items():
+        if aspect == "alias" and (before := old.get((path, aspect))) is not None:
+            aliases.setdefault((before.text, after.text), path)
     for (path, aspect), after in new.items():
         if (before := old.get((path, aspect))) is None:
             found += [Change("structure", f"{path} added")] if aspect in ("type", "static") else []
+        elif before == after or aspect == "alias":
+            continue
+        elif aspect == "nesting":
+            nesting.append(Change("structure", f"the arguments: {before.text} → {after.text}"))
         elif before.text != after.text:
             cause = _type_change(before.text, after.text) if aspect == "type" else after.cause
-            found.append(Change(cause, f"{path}: {before.text} → {after.text}"))
-        elif before.exact != after.exact:
+            # A library keeps static values under names of its own. The user's is where the same change shows.
+            is_foreign = aspect == "static" and (path, "alias") not in new
+            name = aliases.get((before.text, after.text), path) if is_foreign else path
+            found.append(Change("static" if cause == "object" else cause, f"{name}: {before.text} → {after.text}"))
+        else:
             found.append(Change(after.cause, f"{path}: another {after.text if aspect == 'static' else 'sharding'}"))
     gone = (path for path, aspect in old if (path, aspect) not in new and aspect in ("type", "static"))
-    return [*found, *(Change("structure", f"{path} removed") for path in gone)]
+    return list(dict.fromkeys([*found, *(Change("structure", f"{path} removed") for path in gone)])) or nesting
+
+
+def _nesting(tree: Any) -> str:
+    """`(*, [*, *], scale=None)`. A tree's own text would call the `repr` of its static data."""
+
+    def of(node: Any) -> str:
+        if (found := node.node_data()) is None or found[0] is type(None):
+            return "*" if found is None else "None"
+        inside = ", ".join(map(of, node.children()))
+        return {list: "[{}]", tuple: "({})", dict: "{{{}}}"}.get(found[0], found[0].__name__ + "({})").format(inside)
+
+    positional, keywords = tree.children()
+    named = (f"{name}={of(child)}" for name, child in zip(keywords.node_data()[1], keywords.children(), strict=True))
+    return f"({', '.join((*map(of, positional.children()), *named))})"
+
+
+def _scalars(path: str, value: Any, depth: int) -> Iterator[tuple[str, Fact | None]]:
+    """None for each thing that is no scalar, so that a bound on the results bounds the walk."""
+    yield path, Fact("static", clip(repr(value), 40), None) if names.is_scalar(value) else None
+    if depth < _MAX_DEPTH and not arrays.is_device_array(value):
+        for step, part in names.children(value, scalars=True):
+            yield from _scalars(path + step, part, depth + 1) if step else ()
 
 
 def _type_change(old: str, new: str) -> Cause:
@@ -79,19 +115,17 @@ def _type_change(old: str, new: str) -> Cause:
     return "weak type" if old.startswith("weak") != new.startswith("weak") else "dtype"
 
 
-def _paths(call: JitCall) -> list[str]:
-    """JAX's names for the leaves; but a library's `jit` regroups the arguments, and its frame has the user's."""
+def _as_the_user_gave_them(call: JitCall) -> Mapping[str, Any] | None:
+    """If the call came through a library's `jit`, which regroups the arguments, those in its outermost frame."""
     frame, outermost = call.caller, None
     while frame is not None and not sources.is_user_file(frame.f_code.co_filename):
         frame, outermost = frame.f_back, frame
-    known = names.Names()
-    if outermost is not None and type(args := outermost.f_locals.get("args")) is tuple:
-        code = names.user_code(call.function)
-        parameters = code.co_varnames[: code.co_argcount] if code is not None else ()
-        labels = (parameters[i] if i < len(parameters) else f"args[{i}]" for i in range(len(args)))
-        known.learn(zip(labels, args, strict=True), follow_functions=False)
-    given = enumerate(zip(call.names, call.leaves, strict=True))
-    return text.distinct([known.of(leaf) or name or f"argument {index}" for index, (name, leaf) in given])
+    if outermost is None or type(args := outermost.f_locals.get("args")) is not tuple:
+        return None
+    code, kwargs = names.user_code(call.function), outermost.f_locals.get("kwargs")
+    parameters = code.co_varnames[: code.co_argcount] if code is not None else ()
+    labels = (parameters[i] if i < len(parameters) else f"args[{i}]" for i in range(len(args)))
+    return dict(zip(labels, args, strict=True)) | (kwargs if type(kwargs) is dict else {})
 
 
 def _node_data(tree: Any, paths: Sequence[str], depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -124,6 +158,9 @@ def _static(path: str, value: Any, depth: int) -> Iterator[tuple[str, Fact]]:
     kind = type(value)
     if names.is_scalar(value):
         yield path, Fact("static", clip(repr(value), 40), repr(value))
+    elif kind is frozenset:
+        members = sorted(repr(item) if names.is_scalar(item) else type(item).__name__ for item in value)
+        yield path, Fact("static", clip(f"{{{', '.join(members)}}}", 40), hash(tuple(members)))
     elif issubclass(kind, (type, np.dtype)):
         yield path, Fact("static", value.__name__ if issubclass(kind, type) else value.name, None)
     elif kind is jax.tree_util.PyTreeDef:
@@ -133,7 +170,8 @@ def _static(path: str, value: Any, depth: int) -> Iterator[tuple[str, Fact]]:
     elif kind is types.MethodType:
         yield path, Fact("object", f"method {value.__name__}", (identity(value.__self__), identity(value.__func__)))
     elif not any("__eq__" in vars(base) for base in kind.__mro__[:-1]):
-        label = f"function {value.__name__}" if kind is types.FunctionType else f"{kind.__name__} object"
+        inner = names.unwrapped(value)[-1]
+        label = f"function {inner.__name__}" if type(inner) is types.FunctionType else f"{kind.__name__} object"
         yield path, Fact("object", label, identity(value) or id(value))
     elif depth < _MAX_DEPTH:
         for index, (step, part) in enumerate(names.children(value, scalars=True)):

@@ -6,20 +6,24 @@ What a function can read is noted when it is traced, and compared later. It is n
 import dataclasses
 import dis
 import functools
+import itertools
+import sys
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tenzr_lab.capture import dependence, names
 from tenzr_lab.compat import arrays, jaxprs, sources, wrappers
+from tenzr_lab.compat.compiles import JitCall
 from tenzr_lab.program.ir import type_text
 from tenzr_lab.units import clip, listing
 
 _MAX_VALUES = 300
-_MAX_DEPTH = 8
+_MAX_OBJECTS = 2000
+_MAX_DEPTH = 16
 _SAMPLE = 4096  # Elements of a large array that are compared.
 
 
@@ -33,7 +37,10 @@ class _Seen:
 @dataclasses.dataclass(frozen=True)
 class _Trace:
     name: str
+    signature: str
     function: weakref.ref[Any]
+    static: dict[str, weakref.ref[Any]]
+    """Static arguments that can change in place, such as `self`."""
     values: dict[str, _Seen]
 
 
@@ -41,10 +48,13 @@ _traces: weakref.WeakKeyDictionary[jaxprs.Jaxpr, _Trace] = weakref.WeakKeyDictio
 _names: set[str] = set()
 
 
-def remember(name: str, function: Any, jaxpr: jaxprs.Jaxpr) -> None:
-    """Call it just after `function` was traced."""
-    if jaxpr not in _traces and (values := snapshot(function)):
-        _traces[jaxpr] = _Trace(name, weakref.ref(function), values)
+def remember(name: str, call: JitCall) -> None:
+    """Call it just after the function was traced."""
+    objects = {label: value for label, value in call.static.items() if type(value).__weakrefoffset__}
+    if call.jaxpr not in _traces and (values := snapshot(call.function, objects)):
+        static = {label: weakref.ref(value) for label, value in objects.items()}
+        signature = listing([*map(type_text, call.types)])
+        _traces[call.jaxpr] = _Trace(name, signature, weakref.ref(call.function), static, values)
         _names.add(name)
 
 
@@ -57,10 +67,11 @@ def complaint(jaxpr: jaxprs.Jaxpr) -> str | None:
     trace = _traces.get(jaxpr)
     if trace is None or (function := trace.function()) is None:
         return None
-    if not (found := changes(trace.values, snapshot(function))):
+    static = {label: value for label, reference in trace.static.items() if (value := reference()) is not None}
+    if not (found := changes(trace.values, snapshot(function, static))):
         return None
     return (
-        f"{trace.name} still computes with what it read when it was traced, though that has changed "
+        f"{trace.name}({trace.signature}) still computes with what it read when it was traced, though that has changed "
         f"({listing(found, 3, '; ')}); pass such a value as an argument, or define {trace.name} again"
     )
 
@@ -101,13 +112,13 @@ def _sample(array: np.ndarray) -> bytes:
     return array.flat[:: max(1, array.size // _SAMPLE)].tobytes()
 
 
-def snapshot(function: Any) -> dict[str, _Seen]:
-    """What a function reads besides its arguments, at any depth of helpers."""
-    found: dict[str, _Seen] = {}
-    for path, seen in _walk("", function, _Use(), set(), 0):
-        found.setdefault(path, seen)
-        if len(found) == _MAX_VALUES:
-            break
+def snapshot(function: Any, static: Mapping[str, Any] | None = None) -> dict[str, _Seen]:
+    """What a function reads besides its traced arguments, at any depth of helpers."""
+    code, visited, found = names.user_code(function), set[int](), dict[str, _Seen]()
+    use = _Use() if code is None else _use(code)
+    for root in (("", function), *(static or {}).items()):
+        for path, seen in itertools.islice(_walk(*root, use, visited, 0), _MAX_VALUES):
+            found.setdefault(path, seen)
     found.pop("", None)
     return found
 
@@ -118,63 +129,81 @@ class _Use:
 
     words: frozenset[str] = frozenset()
     """Its attribute names and strings."""
-    stored: frozenset[str] = frozenset()
-    mutates: bool = False
+    changed: frozenset[str] = frozenset()
+    """The variables that it assigns to or into, as one that counts its own traces does."""
 
 
 def _walk(path: str, value: Any, use: _Use, visited: set[int], depth: int) -> Iterator[tuple[str, _Seen]]:
-    kind = type(value)
     if names.is_scalar(value):
         yield path, _Seen(clip(repr(value), 40), repr(value))
     elif arrays.is_device_array(value):
         yield path, _Seen(type_text(value.aval), None, weakref.ref(value))
-    elif kind is np.ndarray:
+    elif type(value) is np.ndarray:
         yield path, _Seen(f"{value.dtype}{list(value.shape)}", None if value.dtype.hasobject else hash(_sample(value)))
-    elif id(value) not in visited and depth < _MAX_DEPTH:
+    elif id(value) not in visited and depth < _MAX_DEPTH and len(visited) < _MAX_OBJECTS:
         visited.add(id(value))
-        if kind is types.FunctionType and sources.is_user_file(value.__code__.co_filename):
-            yield path, _Seen("a function", fingerprint(value.__code__))
-            use = _use(value.__code__)
-            parts = [(name, item) for name, item in dependence.read_by(value) if name not in use.stored]
-        elif (inner := wrappers.wrapped_functions(value) or _inner(value)) is not None:
-            parts = [(path, function) for function in inner]
-        elif kind in (types.FunctionType, types.BuiltinFunctionType, np.ufunc):
-            parts = []
-        else:
-            parts = [] if use.mutates else _used_parts(path, value, use)
-        if path and callable(value) and isinstance(name := _library_name(value), str):
-            yield path, _Seen(name, None)
-        for step, part in parts:
-            yield from _walk(step, part, use, visited, depth + 1)
+        if type(value) is types.FunctionType:
+            code = value.__code__
+            if sources.is_user_file(code.co_filename):
+                yield path, _Seen("a function", fingerprint(code))
+                use = _use(code)
+            elif names.user_code(value) is None:
+                yield path, _Seen(value.__name__, None)
+        for step, part, how in _parts(path, value, use):
+            yield from _walk(step, part, how, visited, depth + 1)
 
 
-def _library_name(value: Any) -> str | None:
-    """So that `activation = jnp.sin` after `jnp.tanh` is seen."""
-    inner = names.unwrapped(value)[-1]
-    if type(inner) is types.FunctionType and not sources.is_user_file(inner.__code__.co_filename):
-        return inner.__name__
-    return None
+def _parts(path: str, value: Any, use: _Use) -> list[tuple[str, Any, _Use]]:
+    kind = type(value)
+    if kind is types.FunctionType and sources.is_user_file(value.__code__.co_filename):
+        return [(name, item, use) for name, item in dependence.read_by(value) if name not in use.changed]
+    if inner := wrappers.wrapped_functions(value) or names.unwrapped(value)[1:2]:
+        bound = [("self", value.__self__)] if kind is types.MethodType else []
+        bound += [*value.keywords.items(), ("args", value.args)] if kind is functools.partial else []
+        use = _use(code) if (code := names.user_code(value)) is not None else use
+        return [(step, part, use) for step, part in (*((path, function) for function in inner), *bound)]
+    if kind is types.FunctionType:
+        # A library's closure, such as an optimiser's `update`, which holds its learning rate.
+        cells = [] if sources.is_jax_file(value.__code__.co_filename) else names.closure_of(value)
+        root = path.partition("'s ")[0]
+        return [(f"{root}'s {name}", item, _Use()) for name, item in cells]
+    own = [base for base in kind.__mro__[::-1] if _is_users_class(base)]
+    members = {f".{name}": member for base in own for name, member in vars(base).items()}
+    members |= dict(parts := list(names.children(value, scalars=True)))
+    words = use.words | {"__call__"}
+    for _ in range(3):  # What a method reads of `self`, and what the methods that it calls do.
+        codes = [code for step, member in members.items() if step[1:] in words and (code := names.user_code(member))]
+        words = words.union(*(_use(code).words for code in codes))
+    named = [(step, part) for step, part in members.items() if step.strip(".[]'") in words]
+    if issubclass(kind, (dict, list, tuple)):
+        named = named or parts  # It may be passed on whole.
+    elif not own and kind.__module__.partition(".")[0] == "flax":
+        named = [(step, part) for step, part in parts if not names.is_scalar(part)]
+    return [(path + step, part, _Use(words)) for step, part in named]
 
 
-def _inner(value: Any) -> list[Any] | None:
-    return names.unwrapped(value)[1:2] or None
-
-
-def _used_parts(path: str, value: Any, use: _Use) -> list[tuple[str, Any]]:
-    parts = list(names.children(value, scalars=True))
-    named = [(step, part) for step, part in parts if step.strip(".[]'") in use.words]
-    # An object's other attributes are no concern of this function's, but a container may be passed on whole.
-    whole = parts if isinstance(value, (dict, list, tuple)) else []
-    return [(path + step, part) for step, part in named or whole]
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(vars(kind).get("__module__", ""))
+    file = vars(module).get("__file__") if module is not None else None
+    return kind.__module__ == "__main__" or (file is not None and sources.is_user_file(file))
 
 
 @functools.lru_cache(maxsize=1024)
 def _use(code: types.CodeType) -> _Use:
     steps = [step for part in _codes(code) for step in dis.get_instructions(part)]
-    words = frozenset(step.argval for step in steps if isinstance(step.argval, str))
-    stored = frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF"))
-    # A function that counts its own traces changes what it reads.
-    return _Use(words, stored, any(step.opname in ("STORE_SUBSCR", "STORE_ATTR") for step in steps))
+    # `calls[0] += 1` starts in the source where its `calls` does.
+    targets = {_start(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_ATTR")}
+    changed = (
+        step.argval
+        for step in steps
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF")
+        or (step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and _start(step) in targets)
+    )
+    return _Use(frozenset(step.argval for step in steps if isinstance(step.argval, str)), frozenset(changed))
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

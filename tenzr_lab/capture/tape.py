@@ -61,10 +61,10 @@ class Tape:
         try:
             if touched := refs.involved(call, args):
                 self._record_on_refs(call, args, results, touched)
-            elif call.primitive is refs.NEW and arrays.is_device_array(args[0]) and not args[0].weak_type:
-                self.shadows.set(results[0], args[0])
             elif call.primitive is not refs.NEW:
                 self._record(call, args, results)
+            elif refs.holds_an_array(results[0], _MAX_REF_BYTES) and refs.starts_as(args[0]):
+                self.shadows.set(results[0], args[0])
         except TooMuchRetained:
             megabytes = MAX_RETAINED_BYTES // 2**20
             self._stop_at_limit(
@@ -87,7 +87,7 @@ class Tape:
         for ref in touched if pure is None or call.primitive.name == "freeze" else ():
             self.shadows.drop(ref)
         if pure is None:
-            return self._leave_out_effect("work on a ref", args)
+            return self._leave_out_effect("work on a ref (recording needs jax 0.10, and one of at most 64 MB)", args)
         written = [refs.content(ref) for ref in touched] if refs.writes(call) else []
         self.acted |= bool(written)
         self._record(*pure, [*results, *written])

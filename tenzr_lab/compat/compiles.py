@@ -1,6 +1,7 @@
 """What JAX is compiling, and for which call. Its events give only a name; the rest is read from its frames."""
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from types import FrameType
@@ -27,6 +28,8 @@ class JitCall:
     tree: Any
     """Of the `(args, kwargs)` that are not static."""
     static: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+    """All of them, static or not, by name."""
     caller: FrameType | None
     """The nearest frame that is not JAX's."""
 
@@ -41,25 +44,27 @@ class JitCall:
 
 def jit_call() -> JitCall | None:
     """The innermost call of a jitted function, unless other code than JAX's lies between it and here."""
-    runner, caller = None, None
+    runner, caller, mapped = None, None, None
     for frame in frames.stack():
         if not frames.is_internal(frame.f_code.co_filename):
             caller = frame
             break
         if runner is None and frame.f_code.co_name in _RUNNERS:
             runner = frame
+        elif frame.f_code.co_qualname == "pmap.<locals>.wrapped" and "jitted_f" in frame.f_locals:
+            mapped = inspect.getclosurevars(frame.f_locals["infer_params"]).nonlocals["wrapped_fun"].f
     if runner is None or runner.f_back is None or "args_flat" not in (local := runner.f_locals):
         return None
     traced, info = local["p"], runner.f_back.f_locals["jit_info"]
     count, parameters = len(traced.arg_names), list(info.fun_signature.parameters) if info.fun_signature else []
     args, kwargs = local["args"], local["kwargs"]
-    positions = [number % len(args) for number in info.static_argnums if -len(args) <= number < len(args)]
-    static = {parameters[i] if i < len(parameters) else f"args[{i}]": args[i] for i in positions}
+    labels = [parameters[i] if i < len(parameters) else f"args[{i}]" for i in range(len(args))]
+    static = {labels[number]: args[number] for number in info.static_argnums if -len(args) <= number < len(args)}
     static |= {name: kwargs[name] for name in info.static_argnames if name in kwargs}
     leaves, types = (list(values)[len(values) - count :] for values in (local["args_flat"], traced.in_avals))
-    return JitCall(
-        local["fun"], traced.params["jaxpr"], traced.arg_names, leaves, types, traced.in_tree, static, caller
-    )
+    function, arguments = local["fun"] if mapped is None else mapped, dict(zip(labels, args, strict=True)) | kwargs
+    names = traced.arg_names if mapped is None else [name.replace("flat_args", "args") for name in traced.arg_names]
+    return JitCall(function, traced.params["jaxpr"], names, leaves, types, traced.in_tree, static, arguments, caller)
 
 
 def compiled_function_file() -> str | None:

@@ -87,7 +87,8 @@ def shortcut(compiled: Any, kept: Sequence[bool], outputs: Sequence[Any], result
     if not isinstance(compiled, jax.stages.Compiled) or trace_key.value is not core.eval_trace._weakref:
         return None
     executable = compiled._executable
-    constants = executable.shard_const_args(compiled._params.const_args)
+    hidden = compiled._params.const_args
+    constants = executable.shard_const_args(hidden) if hasattr(executable, "shard_const_args") else hidden
     tree = jax.tree.structure([0] * len(outputs))
     unused = (None,) * (1 + ("abstracted_axes" in pjit._get_fastpath_data.__code__.co_varnames))
     data = pjit._get_fastpath_data(executable, tree, (), outputs, (), (), *unused, constants)

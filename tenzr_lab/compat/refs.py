@@ -8,6 +8,7 @@ from jax._src import core
 
 from tenzr_lab.compat import arrays, dispatch, jaxprs
 from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.compat.versions import at_least
 
 Ref = core.Ref
 NEW = core.ref_p
@@ -22,7 +23,13 @@ def involved(call: Call, args: Sequence[Any]) -> list[Any]:
 
 
 def holds_an_array(ref: Any, most_bytes: int) -> bool:
-    return arrays.is_array_type(ref.aval.inner_aval) and ref.size * ref.dtype.itemsize <= most_bytes
+    held = ref.aval.inner_aval
+    return at_least(0, 10) and arrays.is_array_type(held) and held.size * held.dtype.itemsize <= most_bytes
+
+
+def starts_as(value: Any) -> bool:
+    """Whether a new ref holds just this, with no change of type."""
+    return arrays.is_device_array(value) and not value.aval.weak_type
 
 
 def content(ref: Any) -> Any:

@@ -63,15 +63,17 @@ def dump(compiled: Any) -> tuple[dict[str, Any], list[bytes]]:
         "constants": [[aval.dtype.name, aval.shape, aval.weak_type] for aval in parts.input_avals[: len(constants)]],
         "shardings": [[*map(_dump_sharding, group)] for group in (parts.input_shardings, parts.output_shardings)],
         "layouts": [
-            [
-                layout and [layout.major_to_minor, layout.tiling, layout.sub_byte_element_size_in_bits]
-                for layout in group
-            ]
+            [layout and [layout.major_to_minor, layout.tiling, _sub_byte_bits(layout)] for layout in group]
             for group in (parts.xla_in_layouts, parts.dispatch_in_layouts, parts.xla_out_layouts)
         ],
     }
     pairs = zip(constants, parts.input_avals, strict=False)
     return header, [code, *(np.asarray(constant, aval.dtype).tobytes() for constant, aval in pairs)]
+
+
+def _sub_byte_bits(layout: Any) -> int:
+    name = "sub_byte_element_size_in_bits"
+    return getattr(layout, name if hasattr(layout, name) else f"_{name}")
 
 
 def load(header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:

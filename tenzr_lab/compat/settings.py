@@ -106,8 +106,11 @@ def applied(settings: Settings) -> Iterator[None]:
 
 
 def _swap(stack: contextlib.ExitStack, state: Any, value: Any) -> None:
-    stack.callback(state.set_local, state.get_local())
-    state.set_local(value)
+    if getattr(state, "_update_thread_local_hook", None) is not None:
+        stack.enter_context(state(value))  # In 0.7, the dispatcher has a copy of some settings.
+    else:
+        stack.callback(state.set_local, state.get_local())
+        state.set_local(value)
 
 
 def with_fresh_traces() -> contextlib.AbstractContextManager[None]:

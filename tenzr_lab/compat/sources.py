@@ -60,12 +60,32 @@ def stack_traceback() -> Traceback:
     return xla_client.Traceback.get_traceback()
 
 
-def user_frames(traceback: Traceback) -> Iterator[tuple[CodeType, int]]:
-    """The user's code and line in each frame of a traceback, innermost first."""
+def user_frames(traceback: Traceback, *, inside_trace: bool = False) -> Iterator[tuple[CodeType, int]]:
+    """The user's code and line in each frame of a traceback, innermost first.
+
+    In 0.7 an equation's traceback goes on past the function being traced, to whichever line first called that.
+    """
     if traceback is not None:
         for code, offset in zip(*traceback.raw_frames(), strict=True):
+            if inside_trace and code.co_name == "trace_to_jaxpr_dynamic":
+                return
             if is_user_file(code.co_filename):
                 yield code, xla_client.Traceback.code_addr2line(code, offset)
+
+
+def way_into_jax(traceback: Traceback) -> object:
+    """The columns of the user's innermost call, and whether JAX is now in a backward pass."""
+    is_backward = False
+    for code, offset in zip(*traceback.raw_frames(), strict=True):
+        if is_user_file(code.co_filename):
+            return is_backward, tuple(xla_client.Traceback.code_addr2location(code, offset)[1::2])
+        is_backward |= "backward_pass" in code.co_name
+    return None
+
+
+def is_top_level(code: CodeType) -> bool:
+    # Old IPythons give each statement of a cell a name of its own.
+    return code.co_name.startswith(("<module>", "<cell line"))
 
 
 def located_at(traceback: Traceback) -> AbstractContextManager[None]:

@@ -37,9 +37,13 @@ def parse(source: str | bytes, *, for_calling: bool) -> Parsed:
         if not for_calling:
             return Parsed(str(module), (), (), [])
         functions = {op.sym_name.value: op for op in module.body.operations if op.operation.name == "func.func"}
+        if hollow := next((name for name, op in functions.items() if not len(op.regions[0].blocks)), None):
+            raise InvalidProgramError(f"@{hollow} has no body")
         if "main" not in functions:
             found = ", ".join(f"@{name}" for name in functions) or "no function"
             raise InvalidProgramError(f"the module has {clip(found, 200)}; call the one to run @main")
+        if "private" in str(functions["main"].sym_visibility):
+            raise InvalidProgramError("@main is private; make it public")
         main, dtypes = (
             functions["main"].type,
             {_spelling(name): np.dtype(getattr(jnp, name)) for name in _DTYPES.split()},
@@ -92,12 +96,3 @@ def _source_lines(located: str) -> list[int | None]:
     aliases = dict(re.findall(r'(?m)^(#loc[0-9]*) = loc\("-":([0-9]+):', located))
     uses = (re.search(r"loc\((#loc[0-9]*)\)$", line[-24:]) for line in located.splitlines() if line[:4] != "#loc")
     return [int(aliases[use[1]]) if use and use[1] in aliases else None for use in uses]
-
-
-def without_shardings(text: str) -> str:
-    """A module for one device, without the annotations that only XLA reads. Every line keeps its number."""
-    text = re.sub(r"(?m)^ *sdy\.mesh .*$", "", text)
-    same = r"stablehlo.reshape \1 : (\2) -> \2"
-    text = re.sub(r"(?m)sdy\.sharding_constraint (%\S+) <.*> : (tensor<.*>)$", same, text)
-    text = re.sub(r"(?m)stablehlo\.custom_call @Sharding\((%[^)]+)\).* -> (tensor<.*>)$", same, text)
-    return re.sub(r"(, )?sdy\.sharding = #sdy\.sharding<[^>]*>(?(1)|(?:, )?)", "", text)

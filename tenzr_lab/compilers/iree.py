@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tenzr_lab.compat import arrays, stablehlo
+from tenzr_lab.compat import arrays, rewrites
 from tenzr_lab.compilers import bridge, dumps
 from tenzr_lab.compilers.job import BaseJob, crash, run_child
 from tenzr_lab.compilers.protocol import Compiled, Costs
@@ -64,7 +64,8 @@ def _revision() -> str:
 
 class IreeJob(BaseJob):
     def _dumped_text(self) -> str:
-        return stablehlo.without_shardings(self.module.text) if self.module.devices == 1 else self.module.text
+        text = self.module.text
+        return text if self.module.devices > 1 else rewrites.with_bounds_checks(rewrites.without_shardings(text))
 
     def _arguments(self, folder: Path) -> list[str]:
         from iree.compiler.tools.binaries import find_tool
@@ -79,6 +80,10 @@ class IreeJob(BaseJob):
         module = self.module
         if stranger := next((name for name in self.flags if not name.startswith(("iree-", "mlir-"))), None):
             raise CompileError(f"iree has no option {stranger}; its options start with iree-, as iree-opt-level does")
+        if any("demote" in name and value for name, value in self.flags.items()):
+            raise CompileError(
+                "iree may not demote types, since the inputs would no longer fit; cast them in the program"
+            )
         if module.devices > 1:
             raise UnsupportedOpError(f"iree runs on one device, and the program on {module.devices}; use xla")
         self.refuse_what_needs_jax()
@@ -93,7 +98,10 @@ class IreeJob(BaseJob):
         if found := self.find(r"(?m)^.*@main\(.*[<x](u?i[24])>"):
             raise UnsupportedDTypeError(f"iree cannot take or return arrays of {found[0][1]}; widen them to 8 bits")
         constants = bridge.host_constants(module.constants)
-        return _wrap(code, module.inputs, module.outputs, constants, time.perf_counter() - start)
+        try:
+            return _wrap(code, module.inputs, module.outputs, constants, time.perf_counter() - start)
+        except (RuntimeError, ValueError) as error:
+            raise CompileError(f"iree compiled the program, but cannot load it on the CPU: {error}") from error
 
     def _refusal(self, status: int, said: str) -> TenzrError:
         if unknown := re.search(r"Unknown command line argument '--([^'=]*)", said):
@@ -106,7 +114,7 @@ class IreeJob(BaseJob):
             )
             what = f"{found[0][1]} on f64{self.at(found[1])}" if found else f"{symbol[1]} on f64"
             return UnsupportedDTypeError(f"iree cannot compute {what}; cast to float32, or use xla")
-        if error := re.search(rf"{re.escape(dumps.MODULE)}:([0-9]+):[0-9]+: error: (.*)", said):
+        if error := re.search(rf"(?m)^(?:{re.escape(dumps.MODULE)}|-):([0-9]+):[0-9]+: error: (.*)", said):
             line, why = int(error[1]), clip(error[2].partition(": %")[0], 200)
             text = [*self.module.text.splitlines(), ""][min(line, self.module.text.count("\n") + 1) - 1]
             op = re.search(r"\b(?:stablehlo|chlo|sdy)\.\w+(?: @\w+)?", text)

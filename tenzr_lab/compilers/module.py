@@ -72,7 +72,9 @@ class Handwritten(Program):
 
 def handwritten(source: str | bytes) -> Handwritten:
     module = parse(source)
-    inputs = tuple(Value(f"arg{index}", aval) for index, aval in enumerate(module.inputs))
+    # In what jax 0.12 lowers, large constants are leading arguments.
+    hidden = module.text.partition("@main(")[2].partition("\n")[0].count("jax.const = true")
+    inputs = tuple(Value(f"{'constant' if i < hidden else 'arg'}{i}", aval) for i, aval in enumerate(module.inputs))
     outputs = tuple(Value(f"result{index}", aval) for index, aval in enumerate(module.outputs))
     under = dict(settings.current())
     if any(value.dtype.name in ("float64", "int64", "uint64", "complex128") for value in (*inputs, *outputs)):

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_lab.compat import arrays, clients, pjrt, settings
+from tenzr_lab.compat import arrays, clients, pjrt, rewrites, settings
 from tenzr_lab.compilers import bridge, dumps
 from tenzr_lab.compilers.job import BaseJob, crash, run_child
 from tenzr_lab.compilers.protocol import Compiled, Compiler, Costs, Options
@@ -56,7 +56,13 @@ class PjrtJob(BaseJob):
         return wrap(loaded, module.inputs, module.outputs, constants, costs, seconds)
 
     def compile_text(self, flags: Options) -> clients.Loaded:
-        return clients.compile_text(self.client, self.module.located_text(), self.module.devices, flags)
+        text = self.module.located_text()
+        try:
+            return clients.compile_text(self.client, text, self.module.devices, flags)
+        except RuntimeError as error:
+            if "vhlo.fma" not in str(error):
+                raise
+        return clients.compile_text(self.client, rewrites.without_fma(text), self.module.devices, flags)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -74,6 +80,8 @@ class PjrtJob(BaseJob):
             return CompileError(f"{self.compiler.name} has no option {unknown[1]}; {advice}")
         if (handler := _NO_HANDLER.search(message)) and (found := self.find(re.escape(handler[1]))):
             return self.unsupported(f"the custom call {handler[1]}", found[1], message)
+        if (new := re.search(r"vhlo\.(\w+)_v[0-9]", message)) and (found := self.find(rf"stablehlo\.{new[1]}\b")):
+            return self.unsupported(found[0][0], found[1], "its version of StableHLO is too old for that")
         return CompileError(f"{self.compiler.name} could not compile the program: {clip(message, 2000)}")
 
     def _try_in_a_child(self) -> None:

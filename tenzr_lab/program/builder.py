@@ -132,7 +132,7 @@ def _read(jaxpr: Jaxpr) -> Body:
             Call(equation.primitive, equation.params, equation.ctx),
             [read(atom) for atom in equation.invars],
             [var.aval for var in equation.outvars],
-            innermost(traceback),
+            innermost(traceback, inside_trace=True),
             traceback,
             has_effect=jaxprs.equation_reaches_outside(equation),
         )

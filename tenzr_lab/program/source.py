@@ -18,13 +18,12 @@ class Source:
     text: str
 
     def __str__(self) -> str:
-        top_level = self.function in ("<module>", "<listcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
-        return f"line {self.line}" if top_level else f"{self.function}, line {self.line}"
+        return f"line {self.line}" if self.function.startswith("<") else f"{self.function}, line {self.line}"
 
 
-def innermost(traceback: sources.Traceback, file: str | None = None) -> Source | None:
+def innermost(traceback: sources.Traceback, file: str | None = None, *, inside_trace: bool = False) -> Source | None:
     """The innermost of the user's lines in a traceback, or the innermost in `file`."""
-    for code, line in sources.user_frames(traceback):
+    for code, line in sources.user_frames(traceback, inside_trace=inside_trace):
         if file is None or code.co_filename == file:
             return _source(code.co_filename, code, line)
     return None
@@ -41,7 +40,7 @@ def _source(file: str, code: CodeType, line: int) -> Source:
 def line_in(traceback: sources.Traceback, file: str | None) -> int | None:
     """The number of the innermost line in `file`; with no file, of the line of the cell or script that was running."""
     if file is None:
-        return next((line for code, line in sources.user_frames(traceback) if code.co_name == "<module>"), None)
+        return next((line for code, line in sources.user_frames(traceback) if sources.is_top_level(code)), None)
     source = innermost(traceback, file)
     return None if source is None else source.line
 

@@ -4,7 +4,8 @@ import base64
 import functools
 from typing import Any
 
-from tenzr_lab.views.page import Page
+from tenzr_lab.views import memo
+from tenzr_lab.views.page import Page, View
 
 
 @functools.cache
@@ -25,7 +26,12 @@ def _environment() -> Any:
     )
     # An untrusted notebook strips inline SVG, and keeps it as an image.
     environment.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    environment.filters["inside"] = _inside
     return environment
+
+
+def _inside(view: View) -> str:
+    return memo.rendered(view, "html", view.content, lambda c: template("parts.html").module.content(c, view.title))
 
 
 def render(page: Page) -> str:

@@ -67,6 +67,8 @@ class View:
     """Called only if the view is rendered."""
     as_text: Callable[[], Content] | None = None
     """What text shows in place of a picture."""
+    appearance: Callable[[], str] | None = None
+    """If given, the content is the same whenever this is."""
 
 
 @dataclasses.dataclass(frozen=True)

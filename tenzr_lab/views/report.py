@@ -22,11 +22,12 @@ from tenzr_lab.compilers.protocol import Compiler, Options
 from tenzr_lab.program.ir import count_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
-from tenzr_lab.views import cache, compiles, profile, timings
+from tenzr_lab.views import cache, compiles, memo, profile, timings
 from tenzr_lab.views import partition as sharding
 from tenzr_lab.views.explorer import Explorer, passes
 from tenzr_lab.views.page import Content, Page, View
 
+_OF_THE_PROGRAM = ("source", "program", "graph", "stablehlo", "hlo", "fusion", "sharding")
 _HITS = {"program": "", "stablehlo": "same StableHLO as another program", "disk": "loaded from disk"}
 
 
@@ -69,6 +70,8 @@ class Findings:
 
 def page(found: Findings) -> Page:
     untimed = ["This run was not timed."] if found.rows and not any(found.own_rows) else []
+    if found.rows and found.executable is None:
+        untimed.append(f"These rows are of {units.listing(sorted({row.compiler for row in found.rows}))}.")
     explorer = None if found.program is None else Explorer(found.program, found.executable)
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
@@ -124,9 +127,11 @@ def _summary(found: Findings) -> list[str]:
 
 def _views(found: Findings, explorer: Explorer) -> list[View]:
     executable = found.executable
+    appearance = functools.cache(lambda: memo.appearance(explorer.program, executable))
 
     def view(name: str, title: str, content: Callable[[], Content], as_text: Any = None) -> View:
-        return View(name, title, name in found.show, functools.partial(_guarded, title, content), as_text)
+        guarded = functools.partial(_guarded, title, content)
+        return View(name, title, name in found.show, guarded, as_text, appearance if name in _OF_THE_PROGRAM else None)
 
     views = [
         view("source", "Source", explorer.source),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tenzr_lab.views import memo
 from tenzr_lab.views.page import Content, Page, Table
 
 
@@ -12,7 +13,8 @@ def render(page: Page) -> str:
     blocks.append([f"! {note}" + (" (see report.notes[i].traceback)" if note.traceback else "") for note in page.notes])
     for view in page.views:
         if view.is_open:
-            blocks.append([f"▾ {view.title}", *content_lines((view.as_text or view.content)())])
+            inside = memo.rendered(view, "text", view.as_text or view.content, lambda c: "\n".join(content_lines(c)))
+            blocks.append([f"▾ {view.title}", inside])
     if folded := [f"▸ {view.title}" for view in page.views if not view.is_open]:
         blocks.append(["   ".join(folded)])
     return "\n\n".join("\n".join(block) for block in blocks if block)

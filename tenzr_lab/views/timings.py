@@ -53,7 +53,7 @@ def _table(rows: Sequence[Row], figures: Sequence[Column]) -> Table:
     labels: list[Column] = [(axis, _axis_cell(axis)) for axis in axes_of(shown)]
     if len({row.variant for row in shown if row.variant}) > 1:
         labels.append(("variant", lambda row: units.clip(row.variant, 30)))
-    if len({row.target for row in shown}) > 1 or shown[0].target != "xla":
+    if len({row.target for row in shown}) > 1 or shown[0].target not in ("", "xla"):
         labels.append(("compiler", lambda row: units.clip(row.target, 60)))
     width = 40 if labels else 56
     labels.append(("signature", lambda row: "failed" if row.error else _signature(row, shown, width) or "(no inputs)"))

@@ -186,7 +186,7 @@ def test_a_hit_does_not_lower(cache):
         tz.compile(program)
         assert any("mlir" in event for event in events)
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        jax._src.monitoring._event_duration_secs_listeners.remove(listen)
 
 
 STEPS = [

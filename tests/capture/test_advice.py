@@ -121,6 +121,27 @@ def test_stale(nb, change, says):
     assert nb.ns["traces"] == traces
 
 
+ADAM = "import optax\nopt = optax.adam(0.1)\nf = jax.jit(lambda v: opt.update(v, opt.init(v))[0])"
+
+
+@pytest.mark.parametrize(
+    ("setup", "change", "says"),
+    [
+        (ADAM, "opt = optax.adam(0.5)", "-0.1 → -0.5"),
+        (ADAM, "opt = optax.adam(0.1)", None),
+        ("from flax import nnx\nnet = nnx.Linear(4, 1, rngs=nnx.Rngs(0))\nf = jax.jit(lambda v: net(v))", "net.kernel[...] *= 2", "net.kernel has other values"),
+        ("class M:\n    k = 1\n    @functools.partial(jax.jit, static_argnums=0)\n    def go(self, v):\n        return v * self.k\nm = M(); f = m.go", "m.k = 3", "self.k: 1 → 3"),
+        ("cfg, calls = {'a': 1}, [0]\n@jax.jit\ndef f(v):\n    calls[0] += 1\n    out = {}\n    out['y'] = v * cfg['a']\n    return out", "cfg['a'] = 2; f(x[:1])", "(cfg['a']: 1 → 2)"),
+        ("import flax.linen as nn\nk = 1\nclass N(nn.Module):\n    def __call__(self, v):\n        return v * k\nnet = N()\nf = jax.jit(lambda v: net.apply({}, v))", "k = 2", "k: 1 → 2"),
+    ],
+)  # fmt: skip
+def test_stale_objects(nb, setup, change, says):
+    nb.run(setup)
+    assert [kinds(nb.tenzr("y = f(x)")) for _ in range(2)] == [set(), set()]
+    nb.run(change)
+    assert [says in message for _, message in messages(nb.tenzr("y = f(x)"), "stale")] == [True] * bool(says)
+
+
 def test_stale_under_grad_and_within_one_cell(nb):
     cell = "lr = 1.0\nf = jax.jit(lambda v: (v * lr).sum())\nfor lr in (1.0, 2.0):\n    y = jax.grad(f)(x)"
     assert [line for line, _ in messages(nb.tenzr(cell), "stale")] == [4]

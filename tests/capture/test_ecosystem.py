@@ -1,5 +1,7 @@
 """Libraries, meshes and mutable state: the same as a plain cell, and recorded."""
 
+import re
+
 import pytest
 
 from tests.support.shell import kinds, names, run_both_ways
@@ -33,15 +35,22 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(("setup", "cell"), CASES.values(), ids=CASES)
+NEWER = pytest.mark.jax_at_least(0, 10)
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell"),
+    [pytest.param(*case, id=name, marks=[NEWER] * bool(re.search("map|ref", name))) for name, case in CASES.items()],
+)
 def test_same_as_plain_and_recorded_whole(setup, cell):
     plain, recorded, reports = run_both_ways(setup, cell, "x", "--budget 50ms")
     assert recorded == plain and plain[0][2] is type(None)
     assert len(reports) == 2
     for report in reports:
-        assert report.agrees and kinds(report) <= {"recompile"}, report.notes
+        assert report.agrees and not kinds(report), report.notes
 
 
+@NEWER
 @pytest.mark.parametrize("case", ["shard_map", "shard_map closure", "old ref", "ref in jit"])
 def test_running_it_again_hits(nb, case):
     setup, cell = CASES[case]
@@ -49,12 +58,14 @@ def test_running_it_again_hits(nb, case):
     assert [nb.tenzr(cell).lookup.hit for _ in range(3)][::2] == [False, True]  # A first write may commit a ref.
 
 
+@NEWER
 def test_a_shard_map_shows_its_collective(nb):
     nb.run(MESH)
     report = nb.tenzr(CASES["shard_map"][1])
     assert [op.name for op in report.program.ops] == ["shard_map"] and "all-reduce" in report.hlo
 
 
+@NEWER
 def test_a_ref_goes_in_and_comes_out_under_its_name(nb):
     nb.run("r = jax.new_ref(x)")
     program = nb.tenzr("r[...] += x").program

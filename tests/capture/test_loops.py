@@ -57,6 +57,11 @@ def test_63_iterations_unroll_and_64_fold(nb, start):
         ("y = x\nfor e in range(100):\n    for _ in range(3):\n        y = jnp.cos(y)\n    y = -y", ["cos"] * 3 + ["neg"]),
         ("y = x\nfor e in range(5):\n    for _ in range(30):\n        y = jnp.cos(y)\n    z = -y", ["cos"]),
         ("y = x\nfor i in range(500):\n    y = jnp.cos(y)\n    if i % 31 == 0:\n        z = -y", ["cos"]),
+        (STEP + "bs = [jnp.asarray(np.ones(4, 'f4')) for _ in range(99)]\nfor b in bs:\n    w = step(b)", ["<lambda>"]),
+        (STEP + "t = [x] * 9\nfor _ in range(99):\n    w = step(x)\n    t = [-p for p in t]", ["<lambda>"] + ["neg"] * 9),
+        (STEP + "for e in range(9):\n    for _ in range(9):\n        w = step(x)\n    z = step(w)", ["<lambda>"]),
+        (STEP + "bs = [x[:n] for n in range(5)]\nfor i in range(99):\n    w = step(bs[i % 5])", ["<lambda>"]),
+        ("def f(y):\n    for _ in range(9):\n        y = -y\n    return y\nfor _ in range(70):\n    x = jax.vmap(f)(x)", ["neg"] * 9),
         ("t = [x, x]\nfor i in range(100):\n    t = jax.tree.map(jnp.cos, t)", ["cos", "cos"]),
         ("def data():\n    while True:\n        yield -x\nfor _, b in zip(range(99), data()):\n    y = jnp.cos(b)", ["neg", "cos"]),
     ],
@@ -73,11 +78,18 @@ def test_one_iteration_of_any_kind_of_loop(nb, cell, iteration):
         "g = jax.grad(lambda t: jnp.stack(t).sum())([x] * 100)",
         "y = x\nfor i in range(40):\n    y = jnp.cos(y)\nfor i in range(40):\n    y = jnp.cos(y)",
         "y = x\nfor e in range(20):\n    for _ in range(5):\n        y = jnp.cos(y)\n    y = -y",
-        "ys = [x * i for i in range(4)]\nzs = [jax.random.normal(jax.random.key(0), (1 + i % 7,)) for i in range(70)]",
+        "zs = [-jnp.zeros(1 + i % 33) for i in range(66)]",
+        "rows = [x[i % 4] for i in range(100)]",
     ],
 )
 def test_what_is_no_long_loop_is_not_folded(nb, cell):
     assert "loop" not in kinds(nb.tenzr(cell))
+
+
+def test_only_picks_among_the_iterations_results(nb):
+    cell = "for _ in range(70):\n    a, b = -x, x * 2\nlast = a.sum()"
+    assert ops(nb.tenzr(cell, "--no-time --only a")) == ["neg"]
+    assert kinds(nb.tenzr(cell, "--no-time --only last")) == {"loop", "unrecorded"}
 
 
 def test_a_changing_index(nb):

@@ -19,6 +19,8 @@ from tests.support.shell import kinds
         (ADD.replace("%a, %b :", "%a, %c :"), tz.InvalidProgramError, "line 2, column 26"),
         (ADD.replace("-> tensor<2xf32>", "-> tensor<3xf32>"), tz.InvalidProgramError, "line 3, column 3"),
         (ADD.replace("@main", "@sum"), tz.InvalidProgramError, "has @sum; call the one to run @main"),
+        ("func.func private @main(tensor<f32>)", tz.InvalidProgramError, "@main has no body"),
+        (ADD.replace("@main", "private @main"), tz.InvalidProgramError, "make it public"),
         ("", tz.InvalidProgramError, "no function"),
         (b"ML\xefR", tz.InvalidProgramError, "not valid"),
         (b"\xff\xfe", tz.InvalidProgramError, "not valid"),
@@ -88,6 +90,14 @@ def test_what_a_compiler_cannot_do_is_named_with_its_line(nb, request, name, lin
     (note,) = tz.last().notes
     assert all(part in note.message for part in (error, op, f"(line 2: z = {line})", "To reproduce: "))
     assert tz.last().agrees and tz.last().timings.compiler.tolist() == ["xla"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"iree-input-demote-f64-to-f32": True}, {"o": "x"}, {"iree-hal-target-device": "vulkan"}]
+)
+def test_options_that_iree_must_not_run_with(iree, options):
+    with pytest.raises(tz.CompileError):
+        tz.compile(ADD, compiler="iree", options=options)
 
 
 def test_two_compilers_share_a_table_also_in_sweeps(nb, iree):

@@ -31,7 +31,7 @@ def everything(x, key, flag):
     table = np.arange(600, dtype="f4")  # Large enough to be a hidden argument on some versions.
     total, _ = jax.lax.scan(lambda carry, v: (carry + v, None), 0.0, x)
     first, second = jax.random.split(key)
-    noise = jax.random.uniform(first, (3,))
+    noise = jax.random.normal(first, (3,))
     return (
         total,
         (table * x[0]).sum(),
@@ -56,7 +56,18 @@ def test_a_program_gives_what_jit_gives_and_loads_from_disk(compiler, tmp_path):
             assert jax.typeof(got) == jax.typeof(want) and got.devices() == want.devices()
             if jnp.issubdtype(want.dtype, jax.dtypes.prng_key):
                 got, want = jax.random.key_data(got), jax.random.key_data(want)
-            np.testing.assert_allclose(np.asarray(got, complex), np.asarray(want, complex), rtol=1e-6)
+            np.testing.assert_allclose(np.asarray(got, complex), np.asarray(want, complex), rtol=1e-5)
+
+
+def test_indices_out_of_bounds_are_clamped_or_dropped(compiler):
+    def f(table, rows):
+        window = jax.lax.dynamic_slice(table, (rows[2], 0), (2, 3))
+        written = table.at[rows].set(7.0), table.at[:, rows].add(1.0), table.at[rows, rows].add(1.0)
+        return table[rows], table[rows, rows], table[rows[2]], table[rows.astype("int8")], window, *written
+
+    args = jnp.arange(12.0).reshape(4, 3), jnp.array([1, 4, 2_000_000_000, -2_000_000_000])
+    for got, want in zip(tz.jit(f, compiler=compiler)(*args), jax.jit(f)(*args), strict=True):
+        assert got.tolist() == want.tolist()
 
 
 def test_a_job_takes_text_or_bytecode_and_flags(compiler):

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.config import enable_x64
 
 import tenzr_lab as tz
 
@@ -46,7 +47,7 @@ def test_deleted_misplaced_and_traced_inputs_are_refused(executable):
 
 
 def test_it_keeps_the_64_bit_setting_that_it_was_compiled_under():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         program = tz.trace(lambda a: a / 3, np.ones(2))
     assert tz.compile(program)(np.ones(2))[0].tolist() == [1 / 3] * 2
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-import jax
 import pytest
 
 import tenzr_lab as tz
@@ -35,6 +34,7 @@ def test_an_inserted_collective_has_its_bytes_and_line(nb):
     assert "f32[4,4]" in view.partition("The program of each device")[2].partition("tz-view-")[0]
 
 
+@pytest.mark.jax_at_least(0, 10)
 def test_a_written_collective_and_none_at_all(nb):
     nb.run(SETUP)
     written = nb.tenzr("y = jax.shard_map(lambda v: lax.psum(v, 'i'), mesh=mesh, in_specs=P('i'), out_specs=P())(w)")
@@ -52,7 +52,7 @@ def test_other_compilers_refuse_several_devices(nb, request, name):
         tz.compile(nb.tenzr("y = w * 2").program, compiler=name)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX cannot make one with device_put")
+@pytest.mark.jax_at_least(0, 12)
 def test_a_pending_sum():
     setup = "mesh = jax.make_mesh((2,), ('i',), axis_types=(jax.sharding.AxisType.Explicit,))"
     cell = "with jax.set_mesh(mesh):\n    _u = jax.device_put(x, jax.P(None, unreduced={'i'}))\n    _v = _u + _u\n    y = jax.reshard(_v, jax.P())"

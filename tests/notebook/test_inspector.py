@@ -113,7 +113,7 @@ def test_names_stay_text():
 
 
 def test_closing_unsubscribes_and_frees_the_widgets(cache):
-    registry = ipywidgets.widgets.widget._instances
+    registry = vars(ipywidgets.widgets.widget).get("_instances") or ipywidgets.Widget.widgets
     before, inspector = len(registry), tz.CacheInspector()
     assert len(ledger_of(cache).listeners) == 1
     inspector.close()

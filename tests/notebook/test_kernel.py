@@ -8,8 +8,8 @@ CELL = "%%tenzr --budget 100ms\ny = jnp.tanh(x) * 2"
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    kernel.check("%load_ext tenzr_lab\nimport jax, jax.extend, jax.numpy as jnp, tenzr_lab as tz")
-    kernel.check("top_level = jax.extend.core.find_top_trace(())")
+    kernel.check("%load_ext tenzr_lab\nimport jax, jax.numpy as jnp, tenzr_lab as tz")
+    kernel.check("top_level = jax._src.core.trace_ctx.trace")
     yield kernel
     kernel.close()
 
@@ -58,5 +58,5 @@ def test_ctrl_c_leaves_the_kernel_clean(kernel, cell):
     kernel.check("x = jnp.zeros(4)")
     reply, _ = kernel.run(cell, interrupt_on="now")
     assert reply["ename"] == "KeyboardInterrupt"
-    kernel.check("assert jax.extend.core.find_top_trace(()) is top_level and x[0] == 1 and 'print' not in globals()")
+    kernel.check("assert jax._src.core.trace_ctx.trace is top_level and x[0] == 1 and 'print' not in globals()")
     assert "agrees with eager" in kernel.check(CELL)[0].data["text/plain"]

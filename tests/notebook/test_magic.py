@@ -113,10 +113,10 @@ def test_loading_again_and_unloading_are_clean(nb):
 
 
 def test_ctrl_c_inside_a_transformation_leaves_jax_clean(nb):
-    state = jax.extend.core.get_opaque_trace_state()
+    state = jax._src.core.get_opaque_trace_state()
     nb.run("def f(v):\n    raise KeyboardInterrupt")
     assert isinstance(nb.attempt("%%tenzr\ny = jax.vmap(jax.grad(f))(x + 1)").error, KeyboardInterrupt)
-    assert jax.extend.core.get_opaque_trace_state() == state
+    assert jax._src.core.get_opaque_trace_state() == state
     assert names(nb.tenzr("y = x * 3").program.ops) == ["mul"]
 
 

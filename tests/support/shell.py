@@ -160,4 +160,4 @@ def run_both_ways(setup, cell, after, flags):
 
 
 def _without_prompts(output):
-    return re.sub(r"(In|Out) ?\[\d+\]", "", output)
+    return re.sub(r"(In|Out) ?\[\d+\]|input-\d+|<cell line: \d+>\S*|<module>", "", output)

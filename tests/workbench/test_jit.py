@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.config import enable_x64
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tenzr_lab as tz
@@ -51,7 +52,7 @@ def signatures(jit):
 
 def settings(jit):
     f, seen = jit(lambda v: v / 3), []
-    for context in (contextlib.nullcontext(), jax.enable_x64(True), jax.default_device(DEVICES[1]), jax.disable_jit()):
+    for context in (contextlib.nullcontext(), enable_x64(True), jax.default_device(DEVICES[1]), jax.disable_jit()):
         with context:
             seen += thrice(f, np.ones(2))
     return seen

@@ -42,6 +42,12 @@ CAUSES = {
     "field": ("y = scale(x, Config(1)), scale(x, Config(2))", "scale", "config.depth: 1 → 2", "ordinary argument"),
     "committed": ("y = step(state, x), step(state, jax.device_put(x, jax.devices()[0]))", "step", "batch: uncommitted → committed to cpu:0", "device_put"),
     "structure": ("y = step(state, x), step({**state, 'u': x}, x)", "step", "state['u'] added", "structure"),
+    "keyword": ("y = step(state, x), step(state, batch=x)", "step", "({*}, *) → ({*}, batch=*)", "structure"),
+    "container": ("y = step([x], x), step((x,), x)", "step", "([*], *) → ((*), *)", "structure"),
+    "set": ("y = scale(x, frozenset([0])), scale(x, frozenset([1]))", "scale", "config: {0} → {1}", "ordinary"),
+    "activation": ("y = scale(x, jnp.sin), scale(x, jnp.tanh)", "scale", "config: function sin → function tanh", "ordinary"),
+    "scan sizes": ("for n in (1, 2, 3):\n    y = lax.scan(lambda c, v: (c + v, v), 0., x[:n])", "lax.scan", "f32[2] → f32[3]", "once"),
+    "ref": ("r = jax.new_ref(x[0])\nbump = jax.jit(lambda v: r[...] + v)\ny = bump(x), bump(x[:1])", "bump", "v: f32[4] → f32[1]", "pad"),
     "setting": ("y = step(state, x)\nwith jax.default_matmul_precision('highest'):\n    y = step(state, x)", "step", "jax_default_matmul_precision: None → highest", "settings"),
     "scan": ("for _ in range(2):\n    y = lax.scan(lambda c, v: (c + v, v), 0., x)", "lax.scan", "the same program", "once"),
     "grad": ("for n in (2, 3):\n    y = jax.grad(lambda b: step(state, b)['t'])(x[:n])", "step", "batch: f32[2] → f32[3]", "pad"),
@@ -86,6 +92,25 @@ def test_a_librarys_jit_gets_the_users_names(nb, jit):
     nb.run(f"{jit}\n@jit\ndef total(batch):\n    return batch.sum()")
     (note,) = recompiles(nb.tenzr("y = total(x), total(x[:2])").notes)
     assert "total again" in note.message and "batch: f32[4] → f32[2]" in note.message
+
+
+def test_a_librarys_static_values_get_the_users_names(nb):
+    nb.run("import equinox\n@equinox.filter_jit\ndef power(v, k):\n    return v ** k")
+    assert ": k: 2 → 3." in recompiles(nb.tenzr("y = power(x, 2), power(x, 3)").notes)[0].message
+
+
+@pytest.mark.jax_at_least(0, 10)
+def test_pmap(nb):
+    nb.run("def double(v):\n    return v * 2\nf = jax.pmap(double)")
+    (note,) = recompiles(nb.tenzr("y = f(x.reshape(2, 2)), f(x[:2])").notes)
+    assert "double again" in note.message and "f32[2,2] → f32[2]" in note.message
+
+
+def test_different_programs_of_one_name_are_no_recompiles(nb):
+    nb.run("def loss(v):\n    return (v ** 3).sum()")
+    assert not kinds(
+        nb.tenzr("ys = [jax.jit(t(loss))(x) for t in (jax.grad, jax.vmap, jax.hessian, jax.value_and_grad)]")
+    )
 
 
 def test_one_op_compiles_are_one_line_and_no_note(nb):
