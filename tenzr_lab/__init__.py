@@ -1,9 +1,9 @@
 """A tensor-compiler workbench for JAX notebooks. Start with `%load_ext tenzr_lab`, or `import tenzr_lab as tz`."""
 
+import importlib as _importlib
 import typing as _typing
 
-from tenzr_lab.cache.cache import Cache, get_cache
-from tenzr_lab.compilers.executable import Executable
+from tenzr_lab import compat as _compat  # noqa: F401 (it warns of a JAX that is too new)
 from tenzr_lab.errors import (
     CompileError,
     ExecuteError,
@@ -16,18 +16,41 @@ from tenzr_lab.errors import (
     UnsupportedDTypeError,
     UnsupportedOpError,
 )
-from tenzr_lab.program.program import Program
-from tenzr_lab.workbench.diff import diff
-from tenzr_lab.workbench.functions import compile, explore, trace
-from tenzr_lab.workbench.info import info
-from tenzr_lab.workbench.jit import jit
-from tenzr_lab.workbench.recording import record
-from tenzr_lab.workbench.report import Report, last
-from tenzr_lab.workbench.sweep import plot, sweep
-from tenzr_lab.workbench.watching import watch
 
 if _typing.TYPE_CHECKING:
+    from tenzr_lab.cache.cache import Cache, get_cache
+    from tenzr_lab.compilers.executable import Executable
     from tenzr_lab.notebook.inspector import CacheInspector
+    from tenzr_lab.program.program import Program
+    from tenzr_lab.workbench.diff import diff
+    from tenzr_lab.workbench.functions import compile, explore, trace
+    from tenzr_lab.workbench.info import info
+    from tenzr_lab.workbench.jit import jit
+    from tenzr_lab.workbench.recording import record
+    from tenzr_lab.workbench.report import Report, last
+    from tenzr_lab.workbench.sweep import plot, sweep
+    from tenzr_lab.workbench.watching import watch
+
+# Each loads on first use, so that having the extension loaded costs next to nothing.
+_HOMES = {
+    "Cache": "cache.cache",
+    "get_cache": "cache.cache",
+    "Executable": "compilers.executable",
+    "Program": "program.program",
+    "diff": "workbench.diff",
+    "compile": "workbench.functions",
+    "explore": "workbench.functions",
+    "trace": "workbench.functions",
+    "info": "workbench.info",
+    "jit": "workbench.jit",
+    "record": "workbench.recording",
+    "Report": "workbench.report",
+    "last": "workbench.report",
+    "plot": "workbench.sweep",
+    "sweep": "workbench.sweep",
+    "watch": "workbench.watching",
+    "CacheInspector": "notebook.inspector",
+}
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,12 +85,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    # ipywidgets is slow to import, and nothing else here needs it or IPython.
-    if name == "CacheInspector":
-        from tenzr_lab.notebook.inspector import CacheInspector
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
 
-        return CacheInspector
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: _typing.Any) -> None:

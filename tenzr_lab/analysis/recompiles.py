@@ -19,7 +19,7 @@ _FIXES: dict[Cause, str] = {
     "weak type": "start from an array with a dtype, such as jnp.zeros((), jnp.float32), not a Python number",
     "dtype": "cast to one dtype before the call",
     "placement": "jax.device_put the first input to where the later ones are",
-    "static": "pass it as an ordinary argument, unless it decides a shape or a branch",
+    "static": "pass the static value as an ordinary argument, unless it decides a shape or a branch",
     "structure": "keep the arguments' structure the same from call to call",
     "setting": "keep JAX's settings and caches as they are between calls",
 }

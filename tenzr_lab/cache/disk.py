@@ -12,7 +12,7 @@ from typing import Any
 
 from tenzr_lab.cache import fileformat
 from tenzr_lab.cache.folder import Folder
-from tenzr_lab.compat import serialise
+from tenzr_lab.compat import serialise, versions
 from tenzr_lab.compilers.protocol import Compiled, Compiler
 from tenzr_lab.errors import first_line
 from tenzr_lab.program.key import digest
@@ -21,7 +21,6 @@ from tenzr_lab.program.sites import Sites
 
 OFF = "off"
 STORED = "stored"
-_FLAGS_AT_IMPORT = os.environ.get("XLA_FLAGS", "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,4 +154,4 @@ def _name(key: str) -> str:
 @functools.cache
 def _machine() -> str:
     # XLA reads its flags once, at some moment between these two.
-    return digest(*serialise.machine(), _FLAGS_AT_IMPORT, os.environ.get("XLA_FLAGS", ""))
+    return digest(*serialise.machine(), versions.XLA_FLAGS_AT_IMPORT, os.environ.get("XLA_FLAGS", ""))

@@ -21,7 +21,14 @@ def explain(new: Outline, earlier: Sequence[Outline]) -> str:
     if not related:
         return FIRST_SEEN
     closest = [old for likeness, _, old in related[:_SHORTLIST] if likeness == related[0][0]]
-    return listing(min((_differences(old, new) for old in closest), key=len), 3, "; ")
+    candidates = ((_differences(old, new), _type_distance(old, new)) for old in closest)
+    return listing(min(candidates, key=lambda item: (len(item[0]), item[1]))[0], 3, "; ")
+
+
+def _type_distance(old: Outline, new: Outline) -> int:
+    """How many dtypes and shapes differ."""
+    pairs = zip(old.inputs, new.inputs, strict=False)
+    return sum(a != b for x, y in pairs for a, b in zip(x.type.text.split("["), y.type.text.split("["), strict=False))
 
 
 def _likeness(old: Outline, new: Outline) -> float:
@@ -33,7 +40,7 @@ def _likeness(old: Outline, new: Outline) -> float:
         return max(shared, _RELATED) + 0.01  # An edited cell.
     if len(old.inputs) != len(new.inputs) and old.names.isdisjoint(new.names):
         return 0.0
-    is_edit = any(name in old.outputs for name in new.outputs if not name.startswith("<"))
+    is_edit = any(name in old.outputs for name in new.outputs if not name.startswith(("<", "result")))
     return shared if is_edit or shared >= _ALIKE else 0.0
 
 
@@ -83,7 +90,9 @@ def _input_changes(old: Sequence[InputOutline], new: Sequence[InputOutline]) -> 
         if before.type.text != after.type.text:
             yield f"{after.name}: {before.type.text} → {after.type.text}"
         if before.placement.text != after.placement.text:
-            yield f"{after.name}: {before.placement.text} → {after.placement.text}"
+            (place, _, was), (new_place, _, now) = (item.placement.text.partition(" as ") for item in (before, after))
+            texts = (was, now) if place == new_place and was and now else (before.placement.text, after.placement.text)
+            yield f"{after.name}: {' → '.join(texts)}"
         elif before.type.text == after.type.text and before[1:] != after[1:]:
             yield f"{after.name}: another mesh, memory kind or layout"
 

@@ -29,8 +29,7 @@ class Advice:
         return list(self._found.values())
 
     def starting(self, call: jaxprs.Call) -> None:
-        if call.primitive.name != "jit" or sources.is_jax_file(jaxprs.function_file(call.params["jaxpr"])):
-            return
+        """A jitted function that is not JAX's is about to run."""
         name, jaxpr = call.params["name"], call.params["jaxpr"]
         if jaxpr not in self._seen:
             self._seen.add(jaxpr)

@@ -1,6 +1,5 @@
 """Which of the functions within a cell's reach read certain notebook variables."""
 
-import dis
 import functools
 import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 from tenzr_lab.capture import names
 from tenzr_lab.compat import arrays, wrappers
+from tenzr_lab.program.bytecode import instructions
 
 _MAX_OBJECTS = 50_000
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
@@ -16,7 +16,7 @@ _LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
 def read_from_before(code: types.CodeType) -> set[str]:
     """The variables whose values from before the cell it may read."""
     first: dict[str, bool] = {}
-    for step in dis.get_instructions(code):
+    for step in instructions(code):
         if step.opname in (*_LOADS, "STORE_NAME"):
             first.setdefault(step.argval, step.opname in _LOADS)
     return {name for name in _globals_read(code) if first.get(name, True)}
@@ -70,7 +70,7 @@ def _is_helper(value: Any, namespace: Mapping[str, Any]) -> bool:
 
 
 def _globals_read(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in _LOADS)
+    yield from (step.argval for step in instructions(code) if step.opname in _LOADS)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _globals_read(inner)

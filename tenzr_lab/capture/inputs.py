@@ -9,7 +9,7 @@ import numpy as np
 
 from tenzr_lab.compat import arrays
 from tenzr_lab.program.ir import Value
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Place
 
 MAX_RETAINED_BYTES = 256 * 2**20
 
@@ -25,7 +25,7 @@ class Input:
     """The array, or a copy of a NumPy array as it was when JAX read it."""
     original: weakref.ref[Any] | None
     """The object that the user may have a name for."""
-    source: Source | None
+    place: Place
     name: str | None = None
 
     def is_retained(self) -> bool:
@@ -57,14 +57,14 @@ class Inputs:
     def data_of(self, item: Input) -> Any:
         return self._copies.get(id(item.data), (None, item.data))[1]
 
-    def of_device_array(self, array: Any, source: Source | None) -> Input:
+    def of_device_array(self, array: Any, place: Place) -> Input:
         if array in self:
             return self._by_identity[id(array)]
         self._check_room(0)
         value = Value("", arrays.abstract(array), arrays.placement(array))
-        return self._add(Input(value, array, weakref.ref(array), source), id(array))
+        return self._add(Input(value, array, weakref.ref(array), place), id(array))
 
-    def of_host_array(self, array: np.ndarray, source: Source | None, taken: list[Any]) -> Input:
+    def of_host_array(self, array: np.ndarray, place: Place, taken: list[Any]) -> Input:
         """`taken` collects the originals of one call's arguments, since two of them may hold equal data."""
         aval, array = arrays.abstract(array), np.asarray(array)
         matches = [candidate for candidate in _distinct(arrays.host_arguments()) if _is_origin(candidate, array)]
@@ -82,7 +82,7 @@ class Inputs:
             return known
         self._check_room(array.nbytes)
         reference = None if original is None else weakref.ref(original)
-        return self._add(Input(Value("", aval), arrays.host_copy(array, aval), reference, source), id(original))
+        return self._add(Input(Value("", aval), arrays.host_copy(array, aval), reference, place), id(original))
 
     def _add(self, new: Input, identity: int) -> Input:
         self.all.append(new)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tenzr_lab.compat import sources
 from tenzr_lab.program.ir import Value
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Place
 
 # Small results that Python read are kept, to compare with. The rest are computed again by a replay.
 _MAX_KEPT_BYTES = 2**24
@@ -25,9 +25,7 @@ _MAX_KEPT_BYTES = 2**24
 class Result:
     value: Value
     reference: weakref.ref[Any]
-    source: Source | None
-    stack: sources.Traceback
-    """The Python stack when it was computed."""
+    place: Place
     consumed: bool = False
     shown: bool = False
     is_storage: bool = False
@@ -54,11 +52,12 @@ class Liveness:
         result = self._alive.get(id(array))
         return result if result is not None and result.reference() is array else None
 
-    def track(self, array: Any, value: Value, source: Source | None) -> None:
+    def track(self, array: Any, value: Value, place: Place) -> Result:
         identity = id(array)
-        result = Result(value, weakref.ref(array, lambda _: self._died(identity)), source, sources.stack_traceback())
+        result = Result(value, weakref.ref(array, lambda _: self._died(identity)), place)
         self._alive[identity] = result
         self.results.append(result)
+        return result
 
     def show(self, array: object) -> None:
         """Note that an array left JAX."""
@@ -96,7 +95,7 @@ class Liveness:
 
 def _never_returned(result: Result, frame: FrameType) -> bool:
     """Whether the library call that computed a result is only now returning, and takes it along as a local."""
-    steps = list(zip(*result.stack.raw_frames(), strict=True))
+    steps = list(zip(*result.place.stack.raw_frames(), strict=True))
     return any(
         code is frame.f_code and offset == frame.f_lasti and not sources.is_user_file(callee.co_filename)
         for (callee, _), (code, offset) in itertools.pairwise(steps)

@@ -6,16 +6,17 @@ the iterations are repeats of one another is decided by the names and shapes of 
 """
 
 import dataclasses
-import dis
 import functools
 from collections import Counter
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
-from tenzr_lab.compat import frames, sources
+from tenzr_lab.capture.kinds import CallKind
+from tenzr_lab.compat import frames
 from tenzr_lab.compat.frames import Site
-from tenzr_lab.compat.jaxprs import Call, function_file
+from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.program.bytecode import instructions
 
 FOLD_FROM = 64
 _LONG = 8
@@ -32,8 +33,8 @@ class Loop:
     """The loop's bytecode offsets."""
     finished: int = 0
     """How many iterations are over."""
-    start: int = 0
-    """The number of calls before the current iteration."""
+    start: int | None = None
+    """The number of calls before the current iteration. A first iteration's start is not seen."""
     shapes: Counter[int] = dataclasses.field(default_factory=Counter)
     is_typical: bool = False
     """Whether the last iteration computed something, with the same calls as several of the others."""
@@ -81,22 +82,20 @@ class LoopFinder:
     def calls_since_a_round(self) -> int:
         return len(self._calls) - self._last_round
 
-    def advance(self, call: Call, args: Sequence[Any], site: Site | None) -> Loop | None:
+    def advance(self, call: Call, kind: CallKind, args: Sequence[Any], site: Site | None) -> Loop | None:
         """The loop that has just finished an iteration, if one has. `site` is given for the first op from there."""
         loop = None
         if site is not None:
             loop, self._previous = self._repeated(self._previous, site), site
         if loop is not None:
             self._end_iteration(loop)
-        is_jit = call.primitive.name == "jit"
-        if is_jit and sources.is_user_file(function_file(call.params["jaxpr"])):
+        name = call.primitive.name
+        if kind.is_users:
             self._last_jitted = len(self._calls)
-        shapes = (getattr(value, "shape", ()) for value in (call.params["jaxpr"].out_avals if is_jit else ()))
-        name = call.params["name"] if is_jit else call.primitive.name
-        if call.primitive.name not in _MOVES:
+        if name not in _MOVES:
             self._last_computed = len(self._calls)
-        made = call.params.get("shape") if name in ("broadcast_in_dim", "iota") else None
-        self._calls.append(hash((name, made, *shapes, *(getattr(arg, "shape", ()) for arg in args))))
+        shapes = [getattr(arg, "shape", ()) for arg in args]
+        self._calls.append(hash((call.params["name"] if name == "jit" else name, kind.shapes, *shapes)))
         return loop
 
     def _repeated(self, before: Site, now: Site) -> Loop | None:
@@ -115,28 +114,31 @@ class LoopFinder:
                 # With no loop in any bytecode, it is one in C, as in `functools.reduce`.
                 span = span or range(offset, offset + 1)
                 key = (*((id(outer), at) for outer, at in now[:index]), id(code), span)
-                return self._loops.setdefault(key, Loop(now[: index + 1], span, start=max(0, len(self._calls) - 1)))
+                return self._loops.setdefault(key, Loop(now[: index + 1], span))
         return None
 
     def _end_iteration(self, loop: Loop) -> None:
-        shape = hash(tuple(self._calls[loop.start :]))
+        start = len(self._calls) - 1 if loop.start is None else loop.start
+        shape = hash(tuple(self._calls[start:]))
         loop.finished += 1
         loop.shapes[shape] += 1
         # A loop that only cuts up the data comes before the one that matters.
-        loop.is_typical = 16 * loop.shapes[shape] >= loop.finished and self._last_computed >= loop.start
-        loop.calls_jitted |= self._last_jitted >= loop.start
-        loop.length = len(self._calls) - loop.start
+        loop.is_typical = 16 * loop.shapes[shape] >= loop.finished and self._last_computed >= start
+        loop.calls_jitted |= self._last_jitted >= start
+        loop.length = len(self._calls) - start
         loop.start = self._last_round = len(self._calls)
         for key, inner in list(self._loops.items()):
             if loop.encloses(inner):
                 if not inner.goes_on_through(loop):
                     del self._loops[key]
-                inner.earlier = inner.finished
+                inner.earlier, inner.start = inner.finished, None
 
 
 def _first_difference(a: Site, b: Site) -> int | None:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((index for index, (one, other) in pairs if one[1] != other[1] or one[0] is not other[0]), None)
+    for index, (one, other) in enumerate(zip(a, b, strict=False)):
+        if one[1] != other[1] or one[0] is not other[0]:
+            return index
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -144,7 +146,7 @@ def _spans(code: CodeType) -> list[range]:
     """The offsets of each loop in some code, shortest first."""
     ends = {
         step.argval: step.offset
-        for step in dis.get_instructions(code)
+        for step in instructions(code)
         if "BACKWARD" in step.opname and "NO_INTERRUPT" not in step.opname
     }
     return sorted((range(start, end + 2) for start, end in ends.items()), key=len)

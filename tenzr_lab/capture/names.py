@@ -177,7 +177,7 @@ def children(value: Any, *, scalars: bool = False) -> Iterator[tuple[str, Any]]:
     elif base := next((base for base in (list, tuple, collections.deque) if issubclass(kind, base)), None):
         items, spell = enumerate(base.__iter__(value)), _subscript
     elif issubclass(kind, jax.core.Tracer):
-        items, spell = (("", v) for name, v in _attributes(value) if name in ("primal", "val")), str
+        items, spell = (("", v) for name, v in _attributes(value) if name in ("primal", "val")), "{}".format
     elif kind in _SCALARS or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
         return
     else:

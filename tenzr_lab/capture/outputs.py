@@ -53,6 +53,7 @@ def finish(
             )
         return Record(None, gaps)
 
+    tape.build()
     results = [result.value for result, _ in chosen]
     steps = needed_for(results, tape.steps)
     atoms = [tape.atoms[result] for result in results]
@@ -67,7 +68,7 @@ def finish(
     public = {
         i.value: Value(name, i.value.aval, i.value.placement) for i, name in zip(inputs, input_names, strict=True)
     }
-    outputs = list(zip(distinct([name or by_line(result.source) for result, name in chosen]), atoms, strict=True))
+    outputs = list(zip(distinct([name or by_line(result.place.source) for result, name in chosen]), atoms, strict=True))
     partial = tape.partial
     if len(steps) < len(needed_for([result.value for result, _ in everything], tape.steps)):
         partial = partial or "--only keeps part of the work"
@@ -152,5 +153,5 @@ def _input_names(
     late = {item: item.original() for item in inputs if item.name is None and item.original is not None}
     if any(array is not None and kept.of(array) is None for array in late.values()):
         kept.learn(names.every_variable(namespace))
-    found = [item.name or kept.of(late.get(item)) or by_line(item.source) for item in inputs]
+    found = [item.name or kept.of(late.get(item)) or by_line(item.place.source) for item in inputs]
     return distinct(found)

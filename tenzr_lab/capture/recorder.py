@@ -10,6 +10,7 @@ from typing import Any
 from tenzr_lab.capture import names
 from tenzr_lab.capture.advice import Advice
 from tenzr_lab.capture.interrupts import redelivering_interrupts
+from tenzr_lab.capture.kinds import kind_of
 from tenzr_lab.capture.loops import FOLD_FROM, Loop, LoopFinder
 from tenzr_lab.capture.record import Gap
 from tenzr_lab.capture.tape import Tape
@@ -68,13 +69,14 @@ class Recorder:
     def starting(self, call: Call, args: Sequence[Any]) -> None:
         start = time.perf_counter()
         try:
-            site = frames.new_call_site(self._roots)
-            if (loop := self._loops.advance(call, args, site)) is not None:
+            site, kind = frames.new_call_site(self._roots), kind_of(call)
+            if (loop := self._loops.advance(call, kind, args, site)) is not None:
                 self._went_round(loop)
             elif site is not None and self._iteration is not None and not self._iteration.loop.contains(site):
                 self._drop_iteration()
-            self.advice.starting(call)
-            for tape in self._running():
+            if not kind.is_jaxs:
+                self.advice.starting(call)
+            for tape in () if kind.is_plain else self._running():
                 tape.starting(call, args)
             if self.tape.is_stopped:
                 self._wait_for_a_loop()
@@ -103,8 +105,9 @@ class Recorder:
             self._iteration.reads += 1
 
     def _running(self) -> list[Tape]:
-        tapes = [self.tape] if self._iteration is None else [self.tape, self._iteration.tape]
-        return [tape for tape in tapes if not tape.is_stopped]
+        if self._iteration is None:
+            return [] if self.tape.is_stopped else [self.tape]
+        return [tape for tape in (self.tape, self._iteration.tape) if not tape.is_stopped]
 
     def _went_round(self, loop: Loop) -> None:
         iteration = self._iteration
@@ -152,7 +155,7 @@ class Recorder:
         else:
             fix = "lax.scan, or lax.while_loop if it can stop early, would run all of it in one call"
         message = (
-            f"{where} went round {FOLD_FROM} times or more in all, so the program and its timings are of iteration "
+            f"{where} went round {FOLD_FROM} times or more in all, so the report is of iteration "
             f"{loop.finished} alone, with that one's index, and nothing after it was recorded. {fix}"
         )
         tape.gaps = {"loop": Gap("loop", line, message), **tape.gaps}

@@ -18,6 +18,7 @@ import numpy as np
 from tenzr_lab.capture import dependence, names
 from tenzr_lab.compat import arrays, jaxprs, sources, wrappers
 from tenzr_lab.compat.compiles import JitCall
+from tenzr_lab.program.bytecode import instructions
 from tenzr_lab.program.ir import type_text
 from tenzr_lab.units import clip, listing
 
@@ -190,7 +191,7 @@ def _is_users_class(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _use(code: types.CodeType) -> _Use:
-    steps = [step for part in _codes(code) for step in dis.get_instructions(part)]
+    steps = [step for part in _codes(code) for step in instructions(part)]
     # `calls[0] += 1` starts in the source where its `calls` does.
     targets = {_start(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_ATTR")}
     changed = (

@@ -7,15 +7,16 @@ import jax
 import numpy as np
 
 from tenzr_lab.capture.inputs import MAX_RETAINED_BYTES, Inputs, TooMuchRetained
+from tenzr_lab.capture.kinds import kind_of
 from tenzr_lab.capture.liveness import Liveness
 from tenzr_lab.capture.names import Names
 from tenzr_lab.capture.record import Gap, Kind
 from tenzr_lab.capture.shadows import Shadows
-from tenzr_lab.compat import arrays, jaxprs, refs, settings, sources
+from tenzr_lab.compat import arrays, jaxprs, refs, settings
 from tenzr_lab.compat.jaxprs import Call
-from tenzr_lab.program.builder import Builder, constant
+from tenzr_lab.program.builder import Builder, body_of, constant
 from tenzr_lab.program.ir import Atom, Op, Step, Value, count_ops
-from tenzr_lab.program.source import Source, current_line, innermost
+from tenzr_lab.program.source import Place, current_line, here
 
 _MAX_GAPS = 20
 _MAX_REF_BYTES = 2**26
@@ -34,6 +35,7 @@ class Tape:
         self, names: Names, file: str, max_ops: int, look_again: Callable[[], Names | None] = lambda: None
     ) -> None:
         self._names, self._file, self._max_ops, self._look_again = names, file, max_ops, look_again
+        self._max_steps = 4 * max_ops + 100  # A step may fold to no op at all.
         self.inputs, self.liveness, self.builder, self.shadows = Inputs(), Liveness(), Builder(), Shadows()
         self.steps: list[Step] = []
         self.atoms: dict[Atom, Atom] = {}
@@ -44,7 +46,8 @@ class Tape:
         self.iteration_names: dict[Value, str] | None = None
         """If the tape is one iteration of a loop, what its results were called at the end of that."""
         self.acted = self.is_stopped = False
-        self._op_count = 0
+        self._op_count = self._most_ops = 0
+        self._unbuilt: list[tuple[Step, Place]] = []
         self._called: set[str] = set()
 
     def starting(self, call: Call, args: Sequence[Any]) -> None:
@@ -59,7 +62,9 @@ class Tape:
 
     def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
         try:
-            if touched := refs.involved(call, args):
+            if kind_of(call).is_plain and all(map(_is_array, (*args, *results))):
+                self._add(call, jaxprs.freeze_call(call, mute=True), args, results)
+            elif touched := refs.involved(call, args):
                 self._record_on_refs(call, args, results, touched)
             elif call.primitive is not refs.NEW:
                 self._record(call, args, results)
@@ -115,23 +120,37 @@ class Tape:
                 "debug prints and callbacks ran once, and are left out of the program; return the values to keep them",
             )
 
-        traceback = sources.current_traceback()
-        source = innermost(traceback) or innermost(sources.stack_traceback())
-        taken: list[Any] = []
-        operands = tuple(self._atom(arg, source, taken) for arg in (*captured, *args))
-        before, result_types = len(self.builder.ops), types[len(args) :]
-        atoms = self.builder.add(frozen, [self.atoms.get(a, a) for a in operands], result_types, source, traceback)
-        # A step may fold to no op at all, so steps have a bound of their own.
-        if self._count(self.builder.ops[before:]) > self._max_ops or len(self.steps) >= 4 * self._max_ops + 100:
-            del self.builder.ops[before:]
-            return self._stop_at_limit(f"it reached {self._max_ops:,} ops; raise --max-ops to see more")
+        return self._add(call, frozen, (*captured, *args), results)
 
-        self.settings = (self.settings or dict(settings.current())) | settings.whole_program()
-        values = tuple(Value("", aval) for aval in result_types)
-        self.steps.append(Step(call, operands, values))
-        self.atoms.update(zip(values, atoms, strict=True))
-        self._follow(call, (*captured, *args), results, values, source)
-        return None
+    def _add(self, call: Call, frozen: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """Its ops are made later, which is quicker, and never if a loop folds; or now, if a limit may be near."""
+        place, taken = here(), list[Any]()
+        operands = tuple([self._atom(arg, place, taken) for arg in args])
+        step = Step(call, operands, tuple([Value("", jax.typeof(result)) for result in results]))
+        self._most_ops += 1 + sum([body_of(jaxpr).op_count for jaxpr in jaxprs.nested(frozen.params)])
+        if self._most_ops <= self._max_ops and len(self.steps) < self._max_steps:
+            self._unbuilt.append((Step(frozen, operands, step.outputs), place))
+        else:
+            self.build()
+            before = len(self.builder.ops)
+            self._add_ops(Step(frozen, operands, step.outputs), place)
+            if self._op_count > self._max_ops or len(self.steps) >= self._max_steps:
+                del self.builder.ops[before:]
+                return self._stop_at_limit(f"it reached {self._max_ops:,} ops; raise --max-ops to see more")
+        return self._keep(step, args, results, place)
+
+    def build(self) -> None:
+        """Bring `builder` and `atoms` up to date with the steps."""
+        unbuilt, self._unbuilt = self._unbuilt, []
+        for step, place in unbuilt:
+            self._add_ops(step, place)
+
+    def _add_ops(self, step: Step, place: Place) -> None:
+        before, operands = len(self.builder.ops), [self.atoms.get(atom, atom) for atom in step.inputs]
+        types = [value.aval for value in step.outputs]
+        atoms = self.builder.add(step.call, operands, types, place.source, place.traceback)
+        self.atoms.update(zip(step.outputs, atoms, strict=True))
+        self._most_ops = self._count(self.builder.ops[before:])
 
     def _count(self, new: Sequence[Op]) -> int:
         """The ops so far. A function's first call is one op, so that a large model can be recorded.
@@ -143,33 +162,27 @@ class Tape:
             self._called.add(op.operator.digest)
         return self._op_count
 
-    def _follow(
-        self,
-        call: Call,
-        args: Sequence[Any],
-        results: Sequence[Any],
-        values: Sequence[Value],
-        source: Source | None,
-    ) -> None:
-        name = call.primitive.name
+    def _keep(self, step: Step, args: Sequence[Any], results: Sequence[Any], place: Place) -> None:
+        self.settings = self.settings or dict(settings.current())
+        self.settings.update(settings.whole_program())
+        self.steps.append(step)
+        name, given, returned = step.call.primitive.name, {*map(id, args)}, {*map(id, results)}
         for arg in args:
             # A call that hands its argument back has not used it up.
-            if (known := self.liveness.find(arg)) is not None and not any(arg is result for result in results):
+            if (known := self.liveness.find(arg)) is not None and id(arg) not in returned:
                 known.consumed = True
                 known.is_storage |= name == "random_wrap"
-        for array, value in zip(results, values, strict=True):
-            is_new = self.liveness.find(array) is None and not any(array is arg for arg in args)
-            if is_new and arrays.is_device_array(array):
-                self.liveness.track(array, value, source)
-                self.liveness.results[-1].is_storage = name == "random_unwrap"
+        for array, value in zip(results, step.outputs, strict=True):
+            if id(array) not in given and self.liveness.find(array) is None and arrays.is_device_array(array):
+                self.liveness.track(array, value, place).is_storage = name == "random_unwrap"
 
-    def _atom(self, arg: Any, source: Source | None, taken: list[Any]) -> Atom:
+    def _atom(self, arg: Any, place: Place, taken: list[Any]) -> Atom:
         if (result := self.liveness.find(arg)) is not None:
             return result.value
         if arrays.is_device_array(arg):
-            found = self.inputs.of_device_array(arg, source)
+            found = self.inputs.of_device_array(arg, place)
         elif np.ndim(arg) and arg.dtype != jax.dtypes.float0:
-            found = self.inputs.of_host_array(arg, source, taken)
+            found = self.inputs.of_host_array(arg, place, taken)
         else:
             # As under `jax.jit`. As inputs, Python's numbers would split one fused kernel into several.
             return constant(arg, jax.typeof(arg))
@@ -215,6 +228,11 @@ class Tape:
     def release(self) -> None:
         """Let go of every array."""
         self.is_stopped = True
+        self._unbuilt.clear()
         self.inputs.release()
         self.liveness.release()
         self.shadows.clear()
+
+
+def _is_array(value: Any) -> bool:
+    return arrays.is_device_array(value) or arrays.is_array_type(jax.typeof(value))

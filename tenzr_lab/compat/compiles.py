@@ -44,14 +44,14 @@ class JitCall:
 
 def jit_call() -> JitCall | None:
     """The innermost call of a jitted function, unless other code than JAX's lies between it and here."""
-    runner, caller, mapped = None, None, None
+    runner, caller, mapped, is_nested = None, None, None, False
     for frame in frames.stack():
         if not frames.is_internal(frame.f_code.co_filename):
             caller = frame
             break
-        if runner is None and frame.f_code.co_name in _RUNNERS:
-            runner = frame
-        elif frame.f_code.co_qualname == "pmap.<locals>.wrapped" and "jitted_f" in frame.f_locals:
+        if frame.f_code.co_name in _RUNNERS:
+            runner, is_nested = runner or frame, runner is not None
+        elif frame.f_code.co_qualname == "pmap.<locals>.wrapped" and "jitted_f" in frame.f_locals and not is_nested:
             mapped = inspect.getclosurevars(frame.f_locals["infer_params"]).nonlocals["wrapped_fun"].f
     if runner is None or runner.f_back is None or "args_flat" not in (local := runner.f_locals):
         return None

@@ -33,6 +33,8 @@ _INTERNAL_EFFECTS = {
     "ReadEffect",
     "WriteEffect",
 }
+# Long tuples that hold no jaxpr.
+_PER_OPERAND = {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"}
 _TRANSPARENT = {"custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"}
 
 
@@ -117,10 +119,11 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequen
 
 def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     """The jaxprs among a primitive's parameters."""
-    for value in params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if is_jaxpr(item):
-                yield item
+    for name, value in params.items():
+        if isinstance(value, _JAXPRS):
+            yield value
+        elif name not in _PER_OPERAND and isinstance(value, tuple):
+            yield from (item for item in value if isinstance(item, _JAXPRS))
 
 
 def inlined(call: Call) -> Jaxpr | None:
@@ -137,15 +140,23 @@ def inlined(call: Call) -> Jaxpr | None:
     return params["jaxpr"] if early and not placed and not laid_out else None
 
 
+def is_simple(call: Call) -> bool:
+    """Whether a primitive surely has no body and no effect, and leaves its operands alone."""
+    return _has_no_effect(call.primitive) and not any(True for _ in nested(call.params)) and not donates(call)
+
+
+def _has_no_effect(primitive: Any) -> bool:
+    return primitive.name not in _CALLBACKS and "_effect_free" in getattr(primitive.abstract_eval, "__qualname__", "")
+
+
 def reaches_outside(call: Call, avals: Sequence[Any]) -> bool:
     """Whether the primitive itself, not one nested in it, calls Python or has an effect."""
     if call.primitive.name in _CALLBACKS:
         return True
-    rule = call.primitive.abstract_eval
-    if "_effect_free" in getattr(rule, "__qualname__", "") or any(True for _ in nested(call.params)):
+    if _has_no_effect(call.primitive) or any(True for _ in nested(call.params)):
         return False
     try:
-        return has_outside_effect(rule(*avals, **call.params)[1])
+        return has_outside_effect(call.primitive.abstract_eval(*avals, **call.params)[1])
     except NotImplementedError:
         return False  # Without the rule it cannot be staged either, so it is never run again.
 
@@ -307,7 +318,7 @@ def _map_nested(params: Mapping[str, Any], change: Callable[[Jaxpr], Jaxpr]) -> 
         if is_jaxpr(value):
             if (new := change(value)) is not value:
                 changed[name] = new
-        elif isinstance(value, tuple) and any(map(is_jaxpr, value)):
+        elif name not in _PER_OPERAND and isinstance(value, tuple) and any(map(is_jaxpr, value)):
             items = [change(item) if is_jaxpr(item) else item for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 changed[name] = getattr(value, "_make", tuple)(items)

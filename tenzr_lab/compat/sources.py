@@ -55,6 +55,11 @@ def current_traceback() -> Traceback:
     return source_info_util.current().traceback
 
 
+def assigned_traceback() -> Traceback | None:
+    """The same, if JAX has been told; and otherwise None, without a walk of the stack."""
+    return source_info_util._source_info_context.context.traceback
+
+
 def stack_traceback() -> Traceback:
     """The Python stack as it is."""
     return xla_client.Traceback.get_traceback()

@@ -1,18 +1,20 @@
 """Which JAX this is, and the private names that have moved between those that the workbench supports."""
 
+import os
 import warnings
 
 import jax
 from jax._src import config, core, literals
 
 NEWEST_TESTED = (0, 12)
+XLA_FLAGS_AT_IMPORT = os.environ.get("XLA_FLAGS", "")
 
 try:
     from jax._src.random import prng
 except ImportError:
     from jax._src import prng
 
-__all__ = ["NEWEST_TESTED", "TypedArray", "at_least", "prng", "trace_key", "warn_if_untested"]
+__all__ = ["NEWEST_TESTED", "XLA_FLAGS_AT_IMPORT", "TypedArray", "at_least", "prng", "trace_key", "warn_if_untested"]
 
 TypedArray = getattr(literals, "TypedNdArray", None) or literals.LiteralArray
 """Host data with a JAX type. In 0.7 it is no subclass of NumPy's array."""

@@ -1,6 +1,7 @@
 """IREE, on the CPU. Its compiler runs in a child process, so a crash there is an error here."""
 
 import functools
+import importlib.util
 import os
 import re
 import tempfile
@@ -52,9 +53,16 @@ class Iree:
 
 
 def find() -> Iree:
-    if not _revision():
+    if not _revision() or not _can_be_imported():
         raise CompileError('IREE is not installed; run pip install ".[iree]" in a clone of tenzr-lab')
     return Iree()
+
+
+def _can_be_imported() -> bool:
+    try:
+        return all(importlib.util.find_spec(f"iree.{part}") for part in ("compiler", "runtime"))
+    except ImportError:
+        return False
 
 
 def _revision() -> str:

@@ -7,36 +7,14 @@ from IPython.display import display
 
 from tenzr_lab.cache.cache import get_cache
 from tenzr_lab.errors import TenzrError
-from tenzr_lab.notebook.arguments import Parser, refuse
+from tenzr_lab.notebook.usage import ARGUMENTS, HELP, Parser, refuse
 from tenzr_lab.notebook.watching import CellWatcher
 from tenzr_lab.units import count
 from tenzr_lab.views import cache as cache_views
+from tenzr_lab.workbench.choices import suggestion
 from tenzr_lab.workbench.diff import diff
 from tenzr_lab.workbench.info import availabilities
-from tenzr_lab.workbench.options import suggestion
 
-HELP = """\
-%tenzr stats           the cache's counters
-%tenzr cache           the cache inspector; in a terminal, a table of the entries
-%tenzr clear [--disk]  empty the cache in memory, and with --disk its folder too
-%tenzr diff [A B] [--stage program|stablehlo|hlo]
-                       two reports side by side; by default the last two runs
-%tenzr watch [on|off]  after each plain cell, say what JAX compiled again, and why
-%tenzr why [FUNCTION]  JAX's compiles so far, and what changed before each
-%tenzr info            the compilers, their revisions and devices, and how to get a missing one
-
-For a report on a cell, start the cell with %%tenzr."""
-
-ARGUMENTS = {
-    "stats": (),
-    "cache": (),
-    "clear": ("--disk",),
-    "diff": (),
-    "watch": ("on", "off"),
-    "why": (),
-    "info": (),
-}
-"""Each command, and the fixed words that it takes."""
 _TAKES_NAMES = ("diff", "why")
 
 _DIFF = Parser(prog="diff", add_help=False, allow_abbrev=False)

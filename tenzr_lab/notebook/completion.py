@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from tenzr_lab import compilers
-from tenzr_lab.notebook import arguments, commands
-from tenzr_lab.workbench.options import VIEWS
+from tenzr_lab.notebook import usage
+from tenzr_lab.workbench.choices import VIEWS
 
 _MAGICS = ("%%tenzr", "%tenzr")
-_VALUES = {"--show": VIEWS, "--compiler": compilers.NAMES}
+_VALUES = {"--show": VIEWS, "--compiler": ("xla", "plugin", "iree")}
 _TAKES_VARIABLES = ("--only", "--sweep", "--input", "diff", "why")
 
 
@@ -16,11 +15,11 @@ def _complete(shell: Any, event: Any) -> list[str] | None:
     if magic not in _MAGICS or "\n" in event.text_until_cursor:
         return None
     if magic == "%tenzr":
-        context, choices = (words[0], commands.ARGUMENTS.get(words[0], ())) if words else ("", commands.ARGUMENTS)
+        context, choices = (words[0], usage.ARGUMENTS.get(words[0], ())) if words else ("", usage.ARGUMENTS)
     else:
         flags = (word.partition("=")[0] for word in reversed(words) if word.startswith("-"))
         context = "" if event.symbol.startswith("-") else next(flags, "")
-        choices = _VALUES.get(context, arguments.FLAGS)
+        choices = _VALUES.get(context, usage.FLAGS)
     return [name for name in shell.user_ns if name[:1] != "_"] if context in _TAKES_VARIABLES else list(choices)
 
 

@@ -6,16 +6,16 @@ import traitlets
 from traitlets.config import Configurable
 
 from tenzr_lab.errors import TenzrError
-from tenzr_lab.workbench import options as option_rules
+from tenzr_lab.workbench import choices
 
 _OPTIONS = ("budget", "max_ops", "show", "compiler", "options", "no_time", "eager")
 
 
 class Defaults(Configurable):
     budget = traitlets.Union(
-        [traitlets.Float(), traitlets.Unicode()], default_value=option_rules.DEFAULT_BUDGET, help="Time for measuring."
+        [traitlets.Float(), traitlets.Unicode()], default_value=choices.DEFAULT_BUDGET, help="Time for measuring."
     ).tag(config=True)
-    max_ops = traitlets.Int(option_rules.DEFAULT_MAX_OPS, help="Stop recording past this many ops.").tag(config=True)
+    max_ops = traitlets.Int(choices.DEFAULT_MAX_OPS, help="Stop recording past this many ops.").tag(config=True)
     show = traitlets.Union(
         [traitlets.Unicode(), traitlets.List(traitlets.Unicode())], default_value="", help="The views to open."
     ).tag(config=True)
@@ -27,8 +27,10 @@ class Defaults(Configurable):
 
     @traitlets.validate(*_OPTIONS)
     def _check(self, proposal: Any) -> Any:
+        from tenzr_lab.workbench import options
+
         try:
-            option_rules.parse({proposal.trait.name: proposal.value}, option_rules.CELL_OPTIONS)
+            options.parse({proposal.trait.name: proposal.value}, options.CELL_OPTIONS)
         except (ValueError, TenzrError) as error:
             # `%config` has stored it already, and it would stop the extension from loading again.
             for holder in filter(None, (self, self.parent)):

@@ -7,10 +7,8 @@ from typing import Any
 
 from IPython.display import display
 
-from tenzr_lab.cache.cache import get_cache, ledger_of
 from tenzr_lab.notebook.throttle import Throttle
 from tenzr_lab.units import count
-from tenzr_lab.views import cache as cache_views
 
 NAME = "tenzr_lab.status"
 _INTERVAL = 0.25
@@ -92,6 +90,8 @@ class Status:
         self._hide(session)
 
     def _listen(self) -> None:
+        from tenzr_lab.cache.cache import get_cache, ledger_of
+
         ledger, poke = ledger_of(get_cache()), self._throttle.poke
         with ledger.lock:
             others = tuple(other for other in ledger.listeners if other != poke)
@@ -100,6 +100,9 @@ class Status:
             self._throttle.cancel()
 
     def _send_counts(self) -> None:
+        from tenzr_lab.cache.cache import get_cache, ledger_of
+        from tenzr_lab.views import cache as cache_views
+
         with self._lock:
             if self._watchers:
                 cache = get_cache()

@@ -9,10 +9,10 @@ from tenzr_lab.analysis import recompiles
 from tenzr_lab.analysis.notes import Note
 from tenzr_lab.capture import names, stale
 from tenzr_lab.capture.tally import Tally
-from tenzr_lab.notebook.arguments import refuse
+from tenzr_lab.notebook.usage import refuse
 from tenzr_lab.views import compiles, text
 from tenzr_lab.workbench import watching
-from tenzr_lab.workbench.options import suggestion
+from tenzr_lab.workbench.choices import suggestion
 
 
 class CellWatcher:

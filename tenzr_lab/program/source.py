@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import linecache
 from types import CodeType
+from typing import NamedTuple
 
 from tenzr_lab.compat import sources
 
@@ -47,3 +48,20 @@ def line_in(traceback: sources.Traceback, file: str | None) -> int | None:
 
 def current_line(file: str) -> int | None:
     return line_in(sources.stack_traceback(), file)
+
+
+class Place(NamedTuple):
+    """Where an op was bound. Finding its line takes time, and is often never needed."""
+
+    traceback: sources.Traceback
+    """Where JAX says that it came from, which for an op of a backward pass is the forward op."""
+    stack: sources.Traceback
+
+    @property
+    def source(self) -> Source | None:
+        return innermost(self.traceback) or innermost(self.stack)
+
+
+def here() -> Place:
+    stack = sources.stack_traceback()
+    return Place(sources.assigned_traceback() or stack, stack)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tenzr_lab.compat import arrays, sources, wrappers
+from tenzr_lab.program.bytecode import instructions
 from tenzr_lab.timing import allowed
 
 _MAX_VALUES = 100_000
@@ -82,7 +83,7 @@ def prove_call(fn: Any, args: Any) -> Proof:
 def assigned_names(code: types.CodeType) -> frozenset[str]:
     """The variables that a cell's own code binds or deletes."""
     writes = ("STORE_NAME", "DELETE_NAME", "STORE_GLOBAL")
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname in writes)
+    return frozenset(step.argval for step in instructions(code) if step.opname in writes)
 
 
 class _Prover:
@@ -135,7 +136,7 @@ class _Prover:
     def code(
         self, code: types.CodeType, namespace: Mapping[str, Any], closure: Mapping[str, Any], *, is_cell: bool
     ) -> None:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG" or step.is_jump_target]
+        steps = [step for step in instructions(code) if step.opname != "EXTENDED_ARG" or step.is_jump_target]
         bound: set[str] = set()  # Names that the cell has surely assigned by now: their old values are out of reach.
         is_straight, index = is_cell, 0
         while index < len(steps):

@@ -41,13 +41,15 @@ class Diff:
         old, new = self._old.row, self._new.row
         if old and new and not is_apart(old.jit_s, old.jit_iqr_s, new.jit_s, new.jit_iqr_s):
             rows[-1][-1] = "within noise"
-        return Table(("", "before", "after", "change"), rows)
+        return Table(("", "before", "after", "change"), [row for row in rows if set(row[1:]) != {units.UNKNOWN}])
 
     def _caption(self) -> str:
         if len(self._changes) > _MAX_LINES:
             return f"The last {len(self._changes) - _MAX_LINES:,} lines are left out; print the diff to see all."
         if self._changes:
-            return "Renumbering is ignored. The two times come from separate runs."
+            return "Renumbering is ignored." + " The two times come from separate runs." * bool(
+                self._old.row and self._new.row
+            )
         is_same = self._old.program == self._new.program
         return "No difference." if is_same else "The listings read alike, but the programs' keys differ."
 

@@ -90,18 +90,23 @@ def _measure(
         if all(objections):
             stack.enter_context(settings.backstage())
             stack.enter_context(settings.applied(contenders[0].program.settings))
-        tasks = []
+        # Several compilers of one record share its eager time, so that their speed-ups can be compared.
+        eagers: dict[int, Task] = {}
         for contender, objection in zip(contenders, objections, strict=True):
+            if id(contender.record) in eagers:
+                continue
             if objection is None and contender.rerun is not None:
                 variables = dict.fromkeys(re.split(r"\W", value.name)[0] for value in contender.program.outputs)
                 eager = stack.enter_context(contender.rerun.prepared(list(variables)))
             else:
                 # A replay is no faster than the executable, so if that is over the budget, it gives up at once.
                 eager = _replayer(contender.record).task(is_hopeless=contender.first_seconds > budget)
-            tasks += [_jit_task(contender), eager]
+            eagers[id(contender.record)] = eager
+        tasks = [*map(_jit_task, contenders), *eagers.values()]
         method = ranks.measure if contenders[0].record.spans_processes else measure
         found = [result or _UNMEASURED for result in method(tasks, budget)]
-    return list(zip(found[::2], found[1::2], strict=True))
+    of_record = dict(zip(eagers, found[len(contenders) :], strict=True))
+    return [(jit, of_record[id(contender.record)]) for jit, contender in zip(found, contenders, strict=False)]
 
 
 def _jit_task(contender: Contender) -> Task:

@@ -1,7 +1,6 @@
 """The options that the magic, `record` and `explore` share."""
 
 import dataclasses
-import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -10,26 +9,10 @@ from typing import Any
 from tenzr_lab import compilers
 from tenzr_lab.compilers.protocol import Compiler
 from tenzr_lab.compilers.protocol import Options as CompilerOptions
-from tenzr_lab.units import listing
 from tenzr_lab.workbench import targets
+from tenzr_lab.workbench.choices import DEFAULT_BUDGET, DEFAULT_MAX_OPS, VIEWS, suggestion
 from tenzr_lab.workbench.targets import Target
 
-VIEWS = (
-    "source",
-    "program",
-    "graph",
-    "stablehlo",
-    "hlo",
-    "fusion",
-    "passes",
-    "cache",
-    "timings",
-    "profile",
-    "compiles",
-    "sharding",
-)
-DEFAULT_BUDGET = 1.0
-DEFAULT_MAX_OPS = 2000
 _DURATION = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(ms|s|m|min|)\s*")
 _SECONDS = {"ms": 1e-3, "s": 1.0, "": 1.0, "m": 60.0, "min": 60.0}
 _MAX_BUDGET = 3600.0
@@ -77,14 +60,6 @@ def parse(given: Mapping[str, Any], known: Iterable[str]) -> Options:
             raise ValueError("time and no-time contradict each other; give one of them")
         values["time"] = False
     return Options(**values, has_budget="budget" in values)
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    close = difflib.get_close_matches(word, choices, n=1) or [
-        c for c in choices if len(word) > 3 and c.startswith(word)
-    ]
-    return f"did you mean {close[0]}?" if close else f"choose from {listing(choices, 20)}"
 
 
 def duration(value: object) -> float:

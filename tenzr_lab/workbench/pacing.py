@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tenzr_lab.timing.table import Point
 from tenzr_lab.units import seconds
-from tenzr_lab.workbench.options import DEFAULT_BUDGET, Options
+from tenzr_lab.workbench.choices import DEFAULT_BUDGET
+from tenzr_lab.workbench.options import Options
 
 _LEAST = 0.05  # Below this, a point gets too few samples to have a spread.
 _DEFAULT_TOTAL = 30.0

@@ -29,7 +29,7 @@ from tenzr_lab.views import compiles, frames, html, partition, text
 from tenzr_lab.views.explorer import FOLD_PAST
 from tenzr_lab.views.links import Links
 from tenzr_lab.views.report import Findings, page
-from tenzr_lab.workbench.options import suggestion
+from tenzr_lab.workbench.choices import suggestion
 
 if TYPE_CHECKING:
     import pandas as pd

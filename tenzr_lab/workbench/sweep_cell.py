@@ -20,8 +20,9 @@ from tenzr_lab.timing.rerun import Cell
 from tenzr_lab.timing.table import Point, Row, axes_of, failed_row
 from tenzr_lab.views.report import Findings
 from tenzr_lab.workbench import axes, pacing, resize
+from tenzr_lab.workbench.choices import suggestion
 from tenzr_lab.workbench.examine import timing_tables
-from tenzr_lab.workbench.options import Options, suggestion
+from tenzr_lab.workbench.options import Options
 from tenzr_lab.workbench.recording import Run, origin_of
 
 

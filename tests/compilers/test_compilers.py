@@ -108,7 +108,7 @@ def test_two_compilers_share_a_table_also_in_sweeps(nb, iree):
         report.timings.agrees.all() and report.executable.compiler == "xla" and "iree iree-opt-level=O1" in str(report)
     )
     table = tz.sweep(jnp.sin, lambda n: (jnp.ones(n),), {"n": [2]}, compiler=["xla", "iree"], budget=0.1)
-    assert table.compiler.tolist() == ["xla", "iree"] and table.variants_agree.all()
+    assert table.compiler.tolist() == ["xla", "iree"] and table.variants_agree.all() and table.eager_s.nunique() == 1
 
 
 def test_options_are_in_the_key_and_stand_side_by_side(nb):

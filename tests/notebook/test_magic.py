@@ -5,7 +5,7 @@ import pytest
 from IPython.core.error import UsageError
 
 import tenzr_lab as tz
-from tests.support.shell import kinds, names
+from tests.support.shell import kinds, names, without_prompts
 
 
 def test_miss_then_hit_then_a_miss_that_names_the_variable(nb):
@@ -50,7 +50,7 @@ def test_an_error_has_the_plain_traceback(nb, cell):
     nb.attempt(cell)
     plain, recorded = nb.attempt(cell), nb.attempt(f"%%tenzr\n{cell}")
     assert type(recorded.error) is type(plain.error)
-    assert re.sub(r"In\[\d+\]", "", recorded.out) == re.sub(r"In\[\d+\]", "", plain.out)
+    assert without_prompts(recorded.out) == without_prompts(plain.out)
     assert tz.last() is before
     assert "showtraceback" not in vars(nb.shell)
 

@@ -146,7 +146,7 @@ def run_both_ways(setup, cell, after, flags):
                 output = outcome.out if outcome.error is None else outcome.out.partition("-" * 20)[0]
                 trail.append(
                     (
-                        _without_prompts(output),
+                        without_prompts(output),
                         observable(outcome.value),
                         type(outcome.error),
                         notebook.variables(),
@@ -159,5 +159,5 @@ def run_both_ways(setup, cell, after, flags):
     return *seen, reports
 
 
-def _without_prompts(output):
+def without_prompts(output):
     return re.sub(r"(In|Out) ?\[\d+\]|input-\d+|<cell line: \d+>\S*|<module>", "", output)
