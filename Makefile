@@ -17,8 +17,7 @@ test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.has-lab
-	$(BIN)/python benchmarks/accuracy.py
-	$(BIN)/python benchmarks/rendering.py
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

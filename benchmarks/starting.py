@@ -1,5 +1,7 @@
 """What happens once in a process. Each side is a new process, and they take turns."""
 
+import compileall
+import importlib
 import os
 import statistics
 import subprocess
@@ -9,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.harness import REFERENCE, Notebook, Result, seconds, versus
 
-JITTED = "grads = jax.block_until_ready({}.jit(gradient)(params, tokens))"
+JITTED = "grads = jax.block_until_ready(jit(gradient)(params, tokens))"
 
 
 def first_run_with_magic() -> float:
@@ -25,15 +27,16 @@ def first_run_and_compile() -> float:
 def restart_with_tenzr() -> float:
     os.environ["TENZR_CACHE_DIR"] = os.path.join(sys.argv[2], "tenzr")
     nb = Notebook()
-    nb.run("import tenzr_lab as tz")
-    return seconds(lambda: nb.run(JITTED.format("tz")))
+    nb.run("from tenzr_lab import jit")
+    return seconds(lambda: nb.run(JITTED))
 
 
 def restart_with_jax() -> float:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(sys.argv[2], "jax")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     nb = Notebook(extension=False)
-    return seconds(lambda: nb.run(JITTED.format("jax")))
+    nb.run("from jax import jit")
+    return seconds(lambda: nb.run(JITTED))
 
 
 def load_extension() -> float:
@@ -56,6 +59,8 @@ def _in_turns(*sides: Callable[[], float], rounds: int = 5) -> list[float]:
 
 
 def run(_: Notebook) -> Iterator[Result]:
+    # As `pip install` does. An editable install under PYTHONDONTWRITEBYTECODE would compile its source each time.
+    compileall.compile_dir(os.path.dirname(importlib.import_module("tenzr_lab").__file__ or ""), quiet=1)
     ours, theirs = _in_turns(first_run_with_magic, first_run_and_compile)
     yield Result(
         "First run, --no-time / first plain run and a compile", ours / theirs, 1.3, detail=versus(ours, theirs)

@@ -7,11 +7,13 @@ import os
 import threading
 import warnings
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tenzr_lab.cache import fileformat
 from tenzr_lab.cache.folder import Folder
+from tenzr_lab.cache.prefetch import Prefetcher
 from tenzr_lab.compat import serialise, versions
 from tenzr_lab.compilers.protocol import Compiled, Compiler
 from tenzr_lab.errors import first_line
@@ -41,6 +43,7 @@ class Disk:
         self._lock = threading.Lock()
         self._warned: set[tuple[str, Path]] = set()
         self._unsaid: list[str] = []
+        self._prefetcher = Prefetcher()
 
     @property
     def directory(self) -> Path | None:
@@ -48,8 +51,22 @@ class Disk:
         variable = os.environ.get("TENZR_CACHE_DIR")
         return self._given or (Path(os.path.expanduser(variable)).absolute() if variable else None)
 
-    def load(self, key: str, program: Program, compiler: Compiler) -> Stored | None:
-        if (folder := self._folder()) is None or (found := self._read(folder, key)) is None:
+    @contextlib.contextmanager
+    def expecting(self, describe: Callable[[], str]) -> Iterator[str]:
+        """Start to load what a call of this description needed before. Yields the `guess` to load and save with."""
+        if (folder := self._folder()) is None:
+            yield ""
+            return
+        self._prefetcher.start(folder, guess := _name(describe()))
+        try:
+            yield guess
+        finally:
+            self._prefetcher.drop(guess)
+
+    def load(self, key: str, program: Program, compiler: Compiler, guess: str = "") -> Stored | None:
+        if (folder := self._folder()) is None:
+            return None
+        if (found := self._prefetcher.take(guess, _name(key)) or self._read(folder, key)) is None:
             return None
         header, blobs = found
         try:
@@ -67,7 +84,7 @@ class Disk:
             self._discard(folder, key, f"it could not be loaded ({first_line(error)})")
             return None
 
-    def save(self, key: str, stored: Stored, max_bytes: int) -> str:
+    def save(self, key: str, stored: Stored, max_bytes: int, guess: str = "") -> str:
         """Returns `STORED`, `OFF`, or why the executable stays in memory."""
         if (folder := self._folder()) is None:
             return OFF if self.directory is None else "memory only: the folder cannot be used"
@@ -76,6 +93,7 @@ class Disk:
         except serialise.NotSerialisable as reason:
             return f"memory only: {first_line(reason)}"
         header = {
+            "guess": guess,  # First, so that the start of the file has it.
             "compile_seconds": stored.compile_seconds,
             "trace_seconds": stored.trace_seconds,
             "module_key": stored.module_key,

@@ -33,7 +33,13 @@ class Folder:
     def file(self, name: str) -> Path:
         return self.path / f"{name}.tzx"
 
-    def read(self, name: str) -> bytes | None:
+    def latest(self, count: int) -> list[str]:
+        """The names of the most recently used files."""
+        files = sorted((file for file in self._files() if file[2].endswith(".tzx")), reverse=True)
+        return [Path(path).stem for _, _, path in files[:count]]
+
+    def read(self, name: str, size: int = -1) -> bytes | None:
+        """Reading all of a file counts as a use of it."""
         # Non-blocking, or a named pipe in its place would hang the kernel.
         flags = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
         try:
@@ -46,11 +52,12 @@ class Folder:
                 raise Unsafe("it is not a regular file")
             _require_private(status, "it is ignored")
             with open(descriptor, "rb", closefd=False) as file:
-                data = file.read()
+                data = file.read(size)
         finally:
             os.close(descriptor)
-        with contextlib.suppress(OSError):  # A read-only folder still gives hits.
-            os.utime(self.file(name))
+        if size < 0:
+            with contextlib.suppress(OSError):  # A read-only folder still gives hits.
+                os.utime(self.file(name))
         return data
 
     def write(self, name: str, data: bytes, max_bytes: int) -> None:
@@ -66,14 +73,19 @@ class Folder:
     def remove(self, name: str) -> None:
         self.file(name).unlink(missing_ok=True)
 
-    def trim(self, max_bytes: int) -> None:
-        """Remove the least recently used files until the rest fit. Files that are not ours are left alone."""
+    def _files(self) -> list[tuple[float, int, str]]:
+        """The time of last use, the size and the path of each that is ours."""
         files = []
         with os.scandir(self.path) as entries:
             for entry in entries:
                 with contextlib.suppress(FileNotFoundError):
                     if _OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                         files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        return files
+
+    def trim(self, max_bytes: int) -> None:
+        """Remove the least recently used files until the rest fit. Files that are not ours are left alone."""
+        files = self._files()
         total = sum(size for _, size, _ in files)
         for modified, size, path in sorted(files):
             if time.time() - modified > _ABANDONED_AFTER if path.endswith(".tmp") else total > max_bytes:

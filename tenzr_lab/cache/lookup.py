@@ -35,6 +35,8 @@ class Request:
     origin: str = ""
     """The cell or function that is asking. A miss is explained against its earlier lookups first."""
     domain: Domain = "jit"
+    guess: str = ""
+    """From `Disk.expecting`."""
 
     @functools.cached_property
     def compiling(self) -> dict[str, object]:
@@ -91,7 +93,7 @@ def _work(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
 
 def _from_disk(ledger: Ledger, request: Request) -> tuple[Entry, Lookup] | None:
     start = time.perf_counter()
-    if (stored := ledger.disk.load(request.key, request.program, request.compiler)) is None:
+    if (stored := ledger.disk.load(request.key, request.program, request.compiler, request.guess)) is None:
         return None
     saved = max(0.0, stored.compile_seconds - (time.perf_counter() - start))
     entry = _entry(request, stored, _FROM_DISK.reason, disk.STORED)
@@ -123,7 +125,7 @@ def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
     compiled = job.compile()
     seconds = module.seconds + compiled.seconds
     stored = disk.Stored(compiled, module.text, module.sites(), seconds, module.trace_seconds, module_key)
-    entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes))
+    entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes, request.guess))
     assert entry.outline is not None
     entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
     with ledger.lock:

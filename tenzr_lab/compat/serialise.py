@@ -76,14 +76,23 @@ def _sub_byte_bits(layout: Any) -> int:
     return getattr(layout, name if hasattr(layout, name) else f"_{name}")
 
 
+def preload(header: dict[str, Any], blobs: Sequence[bytes]) -> dict[str, Any]:
+    """The slow part of `load`, which needs no program. Give `load` the header that this returns."""
+    client = xla_bridge.get_backend(header["platform"])
+    by_id = {device.id: device for device in client.devices()}
+    devices = xla_client.DeviceList(tuple(by_id[number] for number in header["devices"]))
+    return {
+        **header,
+        "loaded": (client, by_id, devices, client.deserialize_executable(blobs[0], executable_devices=devices)),
+    }
+
+
 def load(header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
     """The inverse of `dump`, given the avals of the inputs and outputs.
 
     A corrupt executable segfaults on load, so the bytes must have been checked.
     """
-    client = xla_bridge.get_backend(header["platform"])
-    by_id = {device.id: device for device in client.devices()}
-    devices = xla_client.DeviceList(tuple(by_id[number] for number in header["devices"]))
+    client, by_id, devices, loaded = (header if "loaded" in header else preload(header, blobs))["loaded"]
     hidden = [core.ShapedArray(tuple(shape), np.dtype(dtype), weak) for dtype, shape, weak in header["constants"]]
     constants = [
         arrays.host_copy(np.frombuffer(blob, aval.dtype).reshape(aval.shape), aval)
@@ -93,7 +102,7 @@ def load(header: dict[str, Any], blobs: Sequence[bytes], inputs: Sequence[Any], 
     layouts = [[item and Layout(*item) for item in group] for group in header["layouts"]]
     fields = pxla.UnloadedMeshExecutable.__dataclass_fields__
     executable = pxla.UnloadedMeshExecutable(
-        xla_executable=client.deserialize_executable(blobs[0], executable_devices=devices),
+        xla_executable=loaded,
         device_list=devices,
         backend=client,
         input_avals=[*hidden, *inputs],

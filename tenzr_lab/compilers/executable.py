@@ -1,6 +1,7 @@
 """A compiled program, ready to call."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,13 +43,20 @@ class Executable:
             ExecuteError: it failed while running.
         """
         with settings.applied(self.settings):
-            self._check(inputs)
+            # The full check would add a tenth to the time of a model with many small arrays.
+            if [type(given) in arrays.DEVICE_ARRAYS and given.aval for given in inputs] != self._types:
+                self._check(inputs)
             try:
                 return self.compiled.run(*inputs)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, RuntimeError) as error:
+                self._check(inputs)  # For a deleted array.
+                if isinstance(error, RuntimeError):
+                    raise ExecuteError(f"the executable failed: {first_line(error)}") from error
                 raise InputMismatchError(str(error)) from error
-            except RuntimeError as error:
-                raise ExecuteError(f"the executable failed: {first_line(error)}") from error
+
+    @functools.cached_property
+    def _types(self) -> list[arrays.Aval]:
+        return [value.aval for value in self.inputs]
 
     def _check(self, inputs: Sequence[Any]) -> None:
         if len(inputs) != len(self.inputs):

@@ -6,6 +6,7 @@ of Python numbers are folded. So a recorded cell and a traced function give the 
 
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -66,13 +67,33 @@ class Builder:
         return outputs
 
 
+# Most ops of a program are the same few, with parameters that are small numbers.
+_digests: dict[object, str] = {}
+_MAX_DIGESTS = 4096
+
+
+def _is_said_by_repr(value: Any) -> bool:
+    kind = type(value)
+    if kind is tuple:
+        return all(map(_is_said_by_repr, value))
+    return value is None or kind is int or kind is bool or isinstance(value, np.dtype)
+
+
+def _digest(primitive: str, call: Call) -> str:
+    params = describe.describe(describe.relevant_params(call), lambda jaxpr: body_of(jaxpr).digest)
+    return key.digest(primitive, params, describe.describe_context(call.context))
+
+
 def _operator(call: Call, has_effect: bool) -> Operator:
-    bodies = tuple(map(body_of, jaxprs.nested(call.params)))
-    digest = key.digest(
-        describe.describe_primitive(call.primitive),
-        describe.describe(describe.relevant_params(call), lambda jaxpr: body_of(jaxpr).digest),
-        describe.describe_context(call.context),
-    )
+    primitive, bodies = describe.describe_primitive(call.primitive), tuple(map(body_of, jaxprs.nested(call.params)))
+    if all(map(_is_said_by_repr, call.params.values())):
+        memo = primitive, repr(call.params), call.context
+        if (digest := _digests.get(memo)) is None:
+            if len(_digests) > _MAX_DIGESTS:
+                _digests.clear()
+            digest = _digests[memo] = _digest(primitive, call)
+    else:
+        digest = _digest(primitive, call)
     effects = {effect for body in bodies for op in body.ops for effect in op.operator.effects}
     if has_effect:
         effects.add(call.primitive.name)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
@@ -49,13 +50,14 @@ class Explorer:
 
     def graphs(self) -> Content:
         """The program's, with the later stages' folded under it."""
-        stages = (
-            []
-            if self.executable is None
-            else ["stablehlo", "hlo"][: 1 + bool(self.executable.compiled.optimised_text())]
-        )
-        later = [Part(TITLES[stage], self.graph(stage)) for stage in stages]
-        first = self.graph("program")
+        has_hlo = self.executable is not None and bool(self.executable.compiled.optimised_text())
+        stages = ["program", "stablehlo", "hlo"][: 1 + (self.executable is not None) + has_hlo]
+        pool = ThreadPoolExecutor(len(stages), "tenzr-layout")  # Each mostly waits for its own Graphviz.
+        try:
+            first, *rest = pool.map(self.graph, stages)
+        finally:
+            pool.shutdown(wait=False)
+        later = [Part(TITLES[stage], content) for stage, content in zip(stages[1:], rest, strict=True)]
         return dataclasses.replace(first, parts=[*first.parts, *later])
 
     def graph(self, stage: str) -> Content:

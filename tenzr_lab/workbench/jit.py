@@ -1,6 +1,7 @@
 """`tz.jit`: `jax.jit` through the visible cache."""
 
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from tenzr_lab.cache.cache import Cache, get_cache, ledger_of
 from tenzr_lab.cache.ledger import Lookup
 from tenzr_lab.cache.lookup import Request, find_or_compile
 from tenzr_lab.cache.store import Entry
-from tenzr_lab.capture import tracing
+from tenzr_lab.capture import names, tracing
 from tenzr_lab.compat import arrays, dispatch, observing, settings
 from tenzr_lab.compilers import job
 from tenzr_lab.compilers.protocol import Options
 from tenzr_lab.errors import InvalidProgramError
+from tenzr_lab.program.ir import type_text
 
 _WARM = Lookup(True, "program", "a warm call")
 
@@ -93,10 +95,22 @@ class Jitted:
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> tuple[dict[None, Any], Any]:
         if observing.under_transformation() or dispatch.wants_plain_jit():
             return {None: self._plain(*args, **kwargs)}, None
+        with self._ledger.disk.expecting(lambda: self._describe(args, kwargs)) as guess:
+            return self._call_through_the_cache(args, kwargs, guess)
+
+    def _describe(self, *arguments: Any) -> str:
+        # Not by flattening, which would run the user's pytree rules once more than `jax.jit` does.
+        values = list(arguments)
+        for value in itertools.islice(values, 1000):
+            values += () if arrays.is_device_array(value) else (child for _, child in names.children(value))
+        shapes = [type_text(value.aval) for value in values if arrays.is_device_array(value)]
+        return f"{self._compiler.revision()} {self._options} {tracing.origin(self.__wrapped__)} {shapes}"
+
+    def _call_through_the_cache(self, args: Any, kwargs: Any, guess: str) -> tuple[dict[None, Any], Any]:
         invocation = dispatch.invocation(self._plain, args, kwargs)
         if not invocation.has_only_arrays:
             return {None: self._plain(*args, **kwargs)}, None
-        request, kept = self._request(invocation)
+        request, kept = self._request(invocation, guess)
         try:
             entry, _ = find_or_compile(self._cache, request)
         except InvalidProgramError:
@@ -114,14 +128,14 @@ class Jitted:
             entry.holders.add(self)
         return {None: result}, dispatch.shortcut(run, kept, outputs, {_Ticket(entry): result})
 
-    def _request(self, invocation: dispatch.Invocation) -> tuple[Request, list[bool]]:
+    def _request(self, invocation: dispatch.Invocation, guess: str) -> tuple[Request, list[bool]]:
         known = self._requests.setdefault(invocation.jaxpr, {})
         circumstances = (*map(arrays.placement, invocation.arguments), settings.current())
         if circumstances not in known:
             program, kept = tracing.program_of_invocation(invocation)
             options = {**dict(invocation.call.params["compiler_options_kvs"]), **self._options}
             origin = tracing.origin(self.__wrapped__)
-            known[circumstances] = Request(program, self._compiler, options, self._name, origin), kept
+            known[circumstances] = Request(program, self._compiler, options, self._name, origin, guess=guess), kept
         return known[circumstances]
 
     def forget(self) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.cache import fileformat
+from tenzr_lab.compat import serialise
 from tenzr_lab.compat.describe import describe
 from tenzr_lab.program.key import digest
 
@@ -229,3 +230,18 @@ def test_keys_stay_as_they_were_stored():
     assert digest(described).startswith("fb4c1f701e439a68")
     key = tz.trace(lambda v: jax.nn.relu(v @ v + 0.5), jax.ShapeDtypeStruct((2, 2), "float32")).key
     assert key.startswith({"0.10.2": "a64fb39955bdf602", "0.12.1": "d8fa979bb6d286e7"}.get(jax.__version__, ""))
+
+
+@pytest.mark.parametrize(("factor", "level"), [(2, "disk"), (3, None)])
+def test_what_is_loaded_while_tracing_is_used_only_under_its_key(tmp_path, monkeypatch, factor, level):
+    def call(factor):
+        cache = tz.Cache(directory=tmp_path)
+        return tz.jit(lambda v: v * factor, cache=cache)(jnp.ones(2)).tolist(), cache.events().level[0]
+
+    call(2)
+    loads, preload = [], serialise.preload
+    monkeypatch.setattr(
+        serialise, "preload", lambda *args: loads.append(sys._getframe(1).f_code.co_name) or preload(*args)
+    )
+    assert call(factor) == ([factor] * 2, level)
+    assert loads == ["_fetch"]

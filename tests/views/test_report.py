@@ -104,3 +104,26 @@ def test_save_writes_a_whole_document(nb, tmp_path):
 )
 def test_durations(value, text):
     assert units.seconds(value) == text
+
+
+def test_a_hit_draws_nothing_again_unless_its_names_or_lines_differ(nb, monkeypatch):
+    from tenzr_lab.views import code, layout
+
+    cell = "once = jnp.sin(x) * 41"
+    first = nb.tenzr(cell).to_html()
+    calls = []
+    for module, name in ((layout, "svgs"), (code, "content")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, real=real: calls.append(real) or real(*args))
+    again = nb.tenzr(cell).to_html()
+    assert not calls and "HIT" in again
+    assert (
+        again.partition('tz-views">')[2].partition("tz-view-cache")[0]
+        == first.partition('tz-views">')[2].partition("tz-view-cache")[0]
+    )
+    for edited, shown in (
+        (cell.replace("once", "twice"), "twice"),
+        ("\n".join(["a = 1", cell]), "line 2"),
+        (cell + " # why", "# why"),
+    ):
+        assert shown not in first and shown in nb.tenzr(edited).to_html()
