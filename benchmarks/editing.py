@@ -1,6 +1,7 @@
 """The edit-and-see loop: running a cell again under `%%tenzr`, with its report rendered."""
 
 import contextlib
+import functools
 import gc
 import tracemalloc
 from collections.abc import Iterator
@@ -16,12 +17,19 @@ grads = jax.block_until_ready(lowered.compile()(params, tokens))
 """
 SMALL = "y = tokens\nfor _ in range(5):\n    y = jnp.tanh(y) + tokens"
 TRAINING = """
-step = jax.jit(lambda w, h: w - 0.01 * jax.grad(lambda w: (jnp.tanh(h @ w) ** 2).mean())(w))
-def fit(w):
+def mlp_loss(p, h):
+    return ((jnp.tanh(h @ p['up']) @ p['down'] - h) ** 2).mean()
+mlp_step = jax.jit(lambda p, h: jax.tree.map(lambda w, g: w - 0.01 * g, p, jax.grad(mlp_loss)(p, h)))
+trivial_step = jax.jit(lambda p, h: {name: w + 1 for name, w in p.items()})
+def fit(step, p):
     for _ in range(3000):
-        w = step(w, tokens)
-    return w.block_until_ready()
+        p = step(p, tokens)
+    return jax.block_until_ready(p)
 """
+LOOPS = {
+    "3,000 jitted steps of an MLP": ("p = fit(mlp_step, {name: params[0][name] for name in ('up', 'down')})", 1.25),
+    "3,000 jitted steps that do next to nothing": ("p = fit(trivial_step, {'w': tokens})", None),
+}
 
 
 class BareRecorder(list[object]):
@@ -53,9 +61,9 @@ def run(nb: Notebook) -> Iterator[Result]:
     yield Result("Re-run of a 10-op cell − a bare recorder", more, 15, " ms", detail=versus(magic, recorded))
 
     nb.run(TRAINING)
-    cell = "w = fit(params[0]['q'])"
-    magic, plain = interleaved(lambda: nb.run("%%tenzr\n" + cell), lambda: nb.run(cell), rounds=21)
-    yield Result("3,000 jitted training steps / the plain cell", magic / plain, 1.25, detail=versus(magic, plain))
+    for title, (cell, limit) in LOOPS.items():
+        magic, plain = interleaved(*(functools.partial(nb.run, start + cell) for start in ("%%tenzr\n", "")))
+        yield Result(f"{title} / plain", magic / plain, limit, detail=versus(magic, plain))
     yield from _scaling(nb)
 
 

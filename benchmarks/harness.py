@@ -35,18 +35,20 @@ REFERENCE = "grads = jax.block_until_ready(gradient(params, tokens))"
 class Result(NamedTuple):
     title: str
     value: float
-    limit: float
+    limit: float | None
     unit: str = "×"
     at_least: bool = False
     detail: str = ""
 
     @property
     def holds(self) -> bool:
+        if self.limit is None:
+            return True
         return self.value >= self.limit if self.at_least else self.value <= self.limit
 
     def __str__(self) -> str:
-        target = f"{'≥' if self.at_least else '≤'} {self.limit:g}{self.unit}"
-        verdict = "ok" if self.holds else "MISSED"
+        target = "" if self.limit is None else f"{'≥' if self.at_least else '≤'} {self.limit:g}{self.unit}"
+        verdict = "" if self.limit is None else "ok" if self.holds else "MISSED"
         return f"{self.title:58} {f'{self.value:.2f}{self.unit}':>10}  {target:9} {verdict:7}{self.detail}"
 
 

@@ -50,7 +50,7 @@ def import_jax() -> float:
     return seconds(lambda: __import__("jax"))
 
 
-def _in_turns(*sides: Callable[[], float], rounds: int = 5) -> list[float]:
+def _in_turns(*sides: Callable[[], float], rounds: int = 9) -> list[float]:
     """The first round fills the disk caches, and does not count."""
     with tempfile.TemporaryDirectory() as folder:
         commands = [[sys.executable, "-m", __spec__.name, side.__name__, folder] for side in sides]

@@ -135,7 +135,7 @@ def _of_hlo(module: hlo.Module, program: Program, locator: Locator) -> list[Node
                 made[step.name] = parameter(step.parameter)
             elif step.opcode == "constant":
                 made[step.name] = None
-            elif step.opcode == "get-tuple-element":
+            elif step.opcode == "get-tuple-element" and edges:
                 made[step.name] = edges[0] and (edges[0][0], step.type)
             elif step.opcode in ("fusion", "call") and step.called and flow.has_room:
                 ends = walk(step.called[0], dict(enumerate(edges)).get, source, flow.within(groups, step.name))

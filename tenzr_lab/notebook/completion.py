@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from tenzr_lab import compilers
 from tenzr_lab.notebook import usage
 from tenzr_lab.workbench.choices import VIEWS
 
 _MAGICS = ("%%tenzr", "%tenzr")
-_VALUES = {"--show": VIEWS, "--compiler": ("xla", "plugin", "iree")}
+_VALUES = {"--show": VIEWS, "--compiler": compilers.NAMES}
 _TAKES_VARIABLES = ("--only", "--sweep", "--input", "diff", "why")
 
 

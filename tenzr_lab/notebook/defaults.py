@@ -7,6 +7,7 @@ from traitlets.config import Configurable
 
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.workbench import choices
+from tenzr_lab.workbench.options import CELL_OPTIONS, parse
 
 _OPTIONS = ("budget", "max_ops", "show", "compiler", "options", "no_time", "eager")
 
@@ -27,10 +28,8 @@ class Defaults(Configurable):
 
     @traitlets.validate(*_OPTIONS)
     def _check(self, proposal: Any) -> Any:
-        from tenzr_lab.workbench import options
-
         try:
-            options.parse({proposal.trait.name: proposal.value}, options.CELL_OPTIONS)
+            parse({proposal.trait.name: proposal.value}, CELL_OPTIONS)
         except (ValueError, TenzrError) as error:
             # `%config` has stored it already, and it would stop the extension from loading again.
             for holder in filter(None, (self, self.parent)):

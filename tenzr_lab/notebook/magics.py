@@ -1,4 +1,4 @@
-"""`%%tenzr` and `%tenzr`. The workbench behind them is imported on first use, so that loading is quick."""
+"""`%%tenzr` and `%tenzr`. Most of the workbench is imported on first use, so that loading is quick."""
 
 import ast
 from typing import Any

@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.display import display
 
+from tenzr_lab.cache.cache import get_cache, ledger_of
 from tenzr_lab.notebook.throttle import Throttle
 from tenzr_lab.units import count
 
@@ -90,8 +91,6 @@ class Status:
         self._hide(session)
 
     def _listen(self) -> None:
-        from tenzr_lab.cache.cache import get_cache, ledger_of
-
         ledger, poke = ledger_of(get_cache()), self._throttle.poke
         with ledger.lock:
             others = tuple(other for other in ledger.listeners if other != poke)
@@ -100,7 +99,6 @@ class Status:
             self._throttle.cancel()
 
     def _send_counts(self) -> None:
-        from tenzr_lab.cache.cache import get_cache, ledger_of
         from tenzr_lab.views import cache as cache_views
 
         with self._lock:

@@ -1,4 +1,4 @@
-"""What the options can be. Loading the extension needs this much of the workbench, and no more."""
+"""What the options can be."""
 
 import difflib
 from collections.abc import Iterable
