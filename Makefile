@@ -1,22 +1,25 @@
 # Needs only Python 3.11+ and make. `make test PYTHON=python3.13 VENV=.venv-3.13` tries another Python.
 PYTHON ?= python3
 VENV ?= .venv
+NOTEBOOKS ?= notebooks/*.ipynb
 BIN := $(VENV)/bin
 # The notebooks' kernel must be this environment's, whatever other "python3" kernel the machine has.
 JUPYTER := PATH="$(abspath $(BIN)):$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(BIN)/jupyter
+EXTENSION := extensions/jupyterlab
+HAS_NODE := $(shell command -v npm 2>/dev/null)
 
-.PHONY: lab demo test lint bench
+.PHONY: lab demo test lint lint-extension bench extension
 
-lab: $(VENV)/.has-lab
+lab: $(VENV)/.has-lab extension
 	$(JUPYTER) lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 demo: $(VENV)/.has-lab
-	$(JUPYTER) nbconvert --to html --execute --output-dir build notebooks/tour.ipynb
+	$(JUPYTER) nbconvert --to html --execute --output-dir build $(NOTEBOOKS)
 
-test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+test: $(VENV)/.has-test extension
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-bench: $(VENV)/.has-lab
+bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.has-lint
@@ -24,6 +27,18 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-extension:
+	cd $(EXTENSION) && npm ci --no-audit --no-fund && npm run lint && npm run typecheck
+
+# JupyterLab works without it, so a Node that is missing or too old stops nothing.
+extension: | $(BIN)/python
+	@$(if $(HAS_NODE),$(MAKE) --no-print-directory $(VENV)/.extension ||) \
+		echo "Going on without the JupyterLab extension, which needs Node 20.19 or newer."
+
+$(VENV)/.extension: $(wildcard $(addprefix $(EXTENSION)/,package.json pyproject.toml src/* style/* schema/*))
+	$(BIN)/python -m pip install --quiet ./$(EXTENSION)
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "tenzr-lab needs Python 3.11 or newer; try make PYTHON=python3.11")'

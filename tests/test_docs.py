@@ -15,5 +15,16 @@ def test_the_examples_run(nb, page):
         assert nb.attempt(example).error is None
 
 
-def test_every_public_name_is_in_the_manual():
-    assert [name for name in tz.__all__ if not re.search(rf"\b{name}\b", " ".join(PAGES.values()))] == []
+def test_every_public_name_has_an_example():
+    examples = " ".join(re.findall(r"```python\n(.*?)```", " ".join(PAGES.values()), re.DOTALL))
+    assert [name for name in tz.__all__ if not re.search(rf"\btz\.{name}\b", examples)] == []
+
+
+@pytest.mark.parametrize("path", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", path.read_text(encoding="utf-8")):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
