@@ -31,7 +31,7 @@ if _typing.TYPE_CHECKING:
     from tenzr_lab.workbench.sweep import plot, sweep
     from tenzr_lab.workbench.watching import watch
 
-# Each loads on first use, so that having the extension loaded costs next to nothing.
+# Each loads on first use, so that importing the package is quick.
 _HOMES = {
     "Cache": "cache.cache",
     "get_cache": "cache.cache",
@@ -84,11 +84,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _typing.Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
+if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> list[str]:

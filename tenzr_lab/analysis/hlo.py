@@ -14,6 +14,7 @@ _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*)?\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*)")
 _NAME = re.compile(r"%([\w.-]+)")
 _CALLED = re.compile(r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_PLACE = re.compile(r'source_file="([^"]*)" source_line=([0-9]+)')
 _LAYOUT = re.compile(r"\{[^{}]*\}|/\*.*?\*/")
 # These name or rearrange buffers, and launch nothing.
 _FREE = frozenset(
@@ -65,6 +66,9 @@ class Module:
 
     def site(self, instruction: Instruction) -> Site:
         """Where an instruction came from, in the program that was compiled."""
+        # Old versions print the place on the instruction itself.
+        if not instruction.frame and (place := _PLACE.search(instruction.text)):
+            return op_index(instruction.scope), f"{_unescape(place[1])}:{place[2]}"
         number = instruction.frame
         while (frame := self.frames.get(number)) is not None and not is_user_file(frame.file):
             number = frame.parent if frame.parent < number else 0

@@ -9,7 +9,7 @@ from tenzr_lab.analysis.agreement import Difference
 from tenzr_lab.capture.record import Gap
 from tenzr_lab.compat import arrays
 from tenzr_lab.errors import TenzrError, first_line
-from tenzr_lab.program.ir import Constant, Op, bodies_in
+from tenzr_lab.program.ir import Constant, Op, all_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.source import line_in
 from tenzr_lab.units import listing
@@ -70,18 +70,14 @@ def numerics(program: Program, differences: Sequence[Difference], file: str, com
 
     line = first_line_of([op for op in program.ops if program.results[wrong[0]] in op.outputs], file)
     cause = "The compiler fuses and reorders arithmetic; avoid cancellation and overflow, or use a wider dtype."
-    if len(program.ops) > 200 or any(op.name in ("while", "scan") for op in _all_ops(program)):
+    if len(program.ops) > 200 or any(op.name in ("while", "scan") for op in all_ops(program.ops)):
         cause += " An iteration can amplify such rounding, or stop at another step."
-    ops = _all_ops(program)
+    ops = all_ops(program.ops)
     if any(isinstance(a, Constant) and a.aval.shape and arrays.is_host_array(a.data) for op in ops for a in op.inputs):
         cause += " Or a NumPy array that a jitted function closes over has changed since JAX compiled that."
     found = listing([says(index) for index in wrong])
     message = f"compiled and eager results disagree{compiler}: {found}. {cause} Your variables hold the eager results"
     return [Note("numerics", line, message)]
-
-
-def _all_ops(program: Program) -> list[Op]:
-    return [*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops)]
 
 
 def blocking(found: Sequence[Note]) -> Note:

@@ -9,6 +9,7 @@ from typing import Any
 from tenzr_lab.analysis import hlo
 from tenzr_lab.compat import arrays
 from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.program import text
 from tenzr_lab.program.ir import Value
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Locator
@@ -74,5 +75,5 @@ def _spread(value: Value, sharding: Any, is_input: bool) -> Spread:
     tiles: dict[tuple[range, ...], list[int]] = defaultdict(list)
     for device, index in arrays.reduced(sharding).devices_indices_map(value.shape).items():
         tiles[tuple(range(size)[part] for size, part in zip(value.shape, index, strict=True))].append(device.id)
-    spec = str(getattr(sharding, "spec", "")).replace("PartitionSpec", "P")
+    spec = text.spec_text(getattr(sharding, "spec", ""))
     return Spread(value, is_input, spec, tuple(map(len, next(iter(tiles)))), dict(tiles))

@@ -102,14 +102,17 @@ class Disk:
         }
         return self._write(folder, key, header, [zlib.compress(stored.stablehlo.encode(), 1), *blobs], max_bytes)
 
-    def copy(self, key: str, new_key: str, max_bytes: int) -> None:
+    def copy(self, key: str, new_key: str, max_bytes: int, guess: str) -> None:
         """Let another program, which lowers to the same StableHLO, find an executable without lowering."""
         if (folder := self._folder()) is not None and (found := self._read(folder, key)) is not None:
-            self._write(folder, new_key, *found, max_bytes)
+            self._write(folder, new_key, {**found[0], "guess": guess}, found[1], max_bytes)
 
     def clear(self) -> None:
         if (folder := self._folder()) is not None:
-            folder.trim(-1)
+            try:
+                folder.trim(-1)
+            except OSError as error:
+                self._problem("clear", folder, f"could not remove its files in {folder.path}: {first_line(error)}")
 
     def warn(self) -> None:
         """Give the warnings that are due. The disk is used on other threads, where they would be lost."""

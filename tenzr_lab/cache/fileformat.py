@@ -17,10 +17,6 @@ class Damaged(Exception):
     """The bytes are not a whole, unchanged file of this format. The message says how."""
 
 
-class OtherVersion(Damaged):
-    """A later release wrote the file."""
-
-
 def encode(header: dict[str, Any], blobs: Sequence[bytes]) -> bytes:
     parts = (json.dumps(header).encode(), *blobs)
     body = b"".join(itertools.chain.from_iterable((_LENGTH.pack(len(part)), part) for part in parts))
@@ -33,7 +29,7 @@ def decode(data: bytes) -> tuple[dict[str, Any], list[bytes]]:
         raise Damaged("it is not a tenzr-lab cache file")
     _, version, checksum = _PREFIX.unpack_from(data)
     if version != VERSION:
-        raise OtherVersion(f"it has format version {version}, and this release reads version {VERSION}")
+        raise Damaged(f"it has format version {version}, and this release reads version {VERSION}")
     body = memoryview(data)[_PREFIX.size :]
     if hashlib.sha256(body).digest() != checksum:
         raise Damaged("its checksum is wrong")

@@ -88,7 +88,8 @@ class Folder:
         files = self._files()
         total = sum(size for _, size, _ in files)
         for modified, size, path in sorted(files):
-            if time.time() - modified > _ABANDONED_AFTER if path.endswith(".tmp") else total > max_bytes:
+            is_abandoned, is_over = time.time() - modified > _ABANDONED_AFTER, total > max_bytes
+            if is_abandoned if path.endswith(".tmp") else is_over:
                 Path(path).unlink(missing_ok=True)
                 total -= size
 

@@ -109,6 +109,12 @@ class Ledger:
         self.history.clear()
         self.changed()
 
+    def listen(self, listener: Callable[[], None], *, wanted: bool = True) -> None:
+        """Add a listener once, or remove it. It takes the lock itself."""
+        with self.lock:
+            others = tuple(other for other in self.listeners if other != listener)
+            self.listeners = (*others, listener) if wanted else others
+
     def changed(self) -> None:
         for listener in self.listeners:
             listener()

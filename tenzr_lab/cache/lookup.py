@@ -116,7 +116,8 @@ def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
             ledger.hit(domain, twin, request.name, _SAME_MODULE, saved)
         eviction, earlier = store.eviction_cause(request.key, module_key), store.outlines()
     if twin is not None:
-        ledger.disk.copy(twin.key, request.key, store.max_bytes)
+        if request.program.is_portable:
+            ledger.disk.copy(twin.key, request.key, store.max_bytes, request.guess)
         return twin, _SAME_MODULE
 
     job = request.compiler.start()
@@ -125,7 +126,11 @@ def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
     compiled = job.compile()
     seconds = module.seconds + compiled.seconds
     stored = disk.Stored(compiled, module.text, module.sites(), seconds, module.trace_seconds, module_key)
-    entry = _entry(request, stored, "", ledger.disk.save(request.key, stored, store.max_bytes, request.guess))
+    if request.program.is_portable or request.program.effects or ledger.disk.directory is None:
+        on_disk = ledger.disk.save(request.key, stored, store.max_bytes, request.guess)
+    else:
+        on_disk = "memory only: it has a primitive or an object that no other process could recognise"
+    entry = _entry(request, stored, "", on_disk)
     assert entry.outline is not None
     entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
     with ledger.lock:

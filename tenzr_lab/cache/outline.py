@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tenzr_lab.compat import jaxprs
 from tenzr_lab.compat.describe import describe, describe_type
 from tenzr_lab.program import text
-from tenzr_lab.program.ir import Constant, Op, Value, bodies_in, type_text
+from tenzr_lab.program.ir import Constant, Op, Value, all_ops, exact_type_text
 from tenzr_lab.program.program import Program
 from tenzr_lab.units import clip
 
@@ -64,7 +64,7 @@ class Outline:
 
 def outline(program: Program, origin: str, compiling: Mapping[str, Any]) -> Outline:
     """`compiling` holds whatever the key covers besides the program."""
-    ops = [*program.ops, *(op for body in bodies_in(program.ops) for op in body.ops)]
+    ops = all_ops(program.ops)
     convention = program.convention
     asked = {
         "donated inputs": list(convention.donated),
@@ -85,14 +85,10 @@ def _fact(value: Any) -> Fact:
     return Fact(value.name if isinstance(value, enum.Enum) else clip(str(value), 80), describe(value))
 
 
-def _typed(aval: Any) -> str:
-    return ("weak " if getattr(aval, "weak_type", False) else "") + type_text(aval)
-
-
 def _input(value: Value) -> InputOutline:
     return InputOutline(
         value.name,
-        Fact(_typed(value.aval), describe_type(value.aval)),
+        Fact(exact_type_text(value.aval), describe_type(value.aval)),
         Fact(text.commitment(value.placement), describe(value.placement)),
     )
 
@@ -107,7 +103,7 @@ def _op(op: Op) -> OpOutline:
         constants=tuple(Fact(repr(atom), atom.digest) for atom in op.inputs if isinstance(atom, Constant)),
         attributes=text.attributes(op),
         settings=_context(op.call.context),
-        result=", ".join(_typed(value.aval) for value in op.outputs),
+        result=", ".join(exact_type_text(value.aval) for value in op.outputs),
     )
 
 

@@ -28,7 +28,7 @@ class Prefetcher:
         self._pending: dict[str, Future[Contents | None]] = {}
 
     def start(self, folder: Folder, guess: str) -> None:
-        """Once for each guess: later, the executable is in memory."""
+        """Once for each guess, since after that the executable is most likely in memory."""
         with self._lock:
             if guess not in self._tried:
                 self._tried.append(guess)

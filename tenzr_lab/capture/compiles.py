@@ -11,7 +11,7 @@ from typing import Any
 
 from tenzr_lab.capture import names, signatures, stale, tracing
 from tenzr_lab.capture.signatures import Cause, Change, Signature
-from tenzr_lab.compat import arrays, compiles, jaxprs, sources
+from tenzr_lab.compat import arrays, compiles, freezing, jaxprs, sources
 from tenzr_lab.compat.compiles import JitCall
 from tenzr_lab.compat.describe import describe
 from tenzr_lab.program.builder import body_of
@@ -39,9 +39,11 @@ class Compile:
 
     @property
     def reason(self) -> str:
+        if not self.changes:
+            return self.remark
         shown = [change.text for change in self.changes[:3]]
         shown += [f"and {len(self.changes) - 3} more"] * (len(self.changes) > 3)
-        return "; ".join(shown) + " (the same program compiled again)" * self.same_program or self.remark
+        return "; ".join(shown) + (" (the same program compiled again)" if self.same_program else "")
 
     @property
     def causes(self) -> set[Cause]:
@@ -125,7 +127,7 @@ class History:
 def _digest(jaxpr: jaxprs.Jaxpr) -> str:
     if any(not arrays.is_array_type(variable.aval) for variable, _ in jaxprs.constants(jaxpr)):
         return describe(object())  # It closes over a ref, and equals no other.
-    return body_of(jaxprs.freeze(jaxpr, mute=True)).digest
+    return body_of(freezing.freeze(jaxpr, mute=True)).digest
 
 
 def _with_users_function(call: JitCall, name: str) -> JitCall:

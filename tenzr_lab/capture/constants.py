@@ -19,7 +19,7 @@ def complaint(function: str, jaxpr: jaxprs.Jaxpr, names: Names) -> str | None:
     found = {id(data): (data, aval) for data, aval in _large(jaxpr)}.values()
     if not found:
         return None
-    described = [f"{_name(data, names)} ({type_text(aval)}, {size(_bytes(aval))})" for data, aval in found]
+    described = [f"{_name(data, names)} ({type_text(aval)}, {size(arrays.nbytes(aval))})" for data, aval in found]
     return (
         f"{function} closes over {listing(described)}. JAX bakes that into each executable, which can slow the "
         "compile and keeps the old values if the variable changes; pass it as an argument"
@@ -34,7 +34,7 @@ def _name(data: Any, names: Names) -> str:
 def _large(jaxpr: jaxprs.Jaxpr) -> list[tuple[Any, arrays.Aval]]:
     if jaxpr in _has_none:
         return []
-    found = [(data, aval) for data, aval in _own(jaxpr) if arrays.is_array_type(aval) and _bytes(aval) >= LARGE]
+    found = [(data, aval) for data, aval in _own(jaxpr) if arrays.is_array_type(aval) and arrays.nbytes(aval) >= LARGE]
     found += [item for equation in jaxpr.eqns for inner in jaxprs.nested(equation.params) for item in _large(inner)]
     if not found:
         _has_none.add(jaxpr)
@@ -44,7 +44,3 @@ def _large(jaxpr: jaxprs.Jaxpr) -> list[tuple[Any, arrays.Aval]]:
 def _own(jaxpr: jaxprs.Jaxpr) -> Iterator[tuple[Any, arrays.Aval]]:
     yield from ((data, var.aval) for var, data in jaxprs.constants(jaxpr))
     yield from ((a.val, a.aval) for equation in jaxpr.eqns for a in equation.invars if jaxprs.is_literal(a))
-
-
-def _bytes(aval: arrays.Aval) -> int:
-    return aval.size * aval.dtype.itemsize

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenzr_lab.capture import names
 from tenzr_lab.compat import arrays, wrappers
-from tenzr_lab.program.bytecode import instructions
+from tenzr_lab.program.bytecode import instructions, with_nested
 
 _MAX_OBJECTS = 50_000
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL")
@@ -70,10 +70,7 @@ def _is_helper(value: Any, namespace: Mapping[str, Any]) -> bool:
 
 
 def _globals_read(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in instructions(code) if step.opname in _LOADS)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _globals_read(inner)
+    return (step.argval for part in with_nested(code) for step in instructions(part) if step.opname in _LOADS)
 
 
 def _reachable(roots: list[tuple[str, Any]], namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -50,7 +50,7 @@ class Inputs:
         """Of an array that is about to be donated, if there is room."""
         if array.is_deleted() or not array.is_fully_addressable:
             return
-        self._copied_bytes += array.size * array.dtype.itemsize
+        self._copied_bytes += arrays.nbytes(array.aval)
         if self._copied_bytes <= MAX_RETAINED_BYTES:
             self._copies[id(array)] = array, arrays.device_copy(array)
 

@@ -9,7 +9,7 @@ from tenzr_lab.compat.jaxprs import Call
 
 class CallKind(NamedTuple):
     is_plain: bool
-    """Whether it surely has no effect, donates nothing and closes over no array."""
+    """Whether it surely has no effect, donates nothing, takes no ref and closes over nothing."""
     is_users: bool = False
     """Whether it calls a jitted function of the user's."""
     is_jaxs: bool = True
@@ -27,9 +27,8 @@ def kind_of(call: Call) -> CallKind:
         return kind._replace(shapes=hash(call.params["shape"])) if type(call.params.get("shape")) is tuple else kind
     jaxpr = call.params["jaxpr"]
     if (known := _of_jaxpr.get(jaxpr)) is None:
-        is_plain = not jaxpr.effects and not jaxpr.consts
         file, shapes = jaxprs.function_file(jaxpr), tuple(getattr(aval, "shape", ()) for aval in jaxpr.out_avals)
         known = _of_jaxpr[jaxpr] = CallKind(
-            is_plain, sources.is_user_file(file), sources.is_jax_file(file), hash(shapes)
+            jaxprs.is_self_contained(jaxpr), sources.is_user_file(file), sources.is_jax_file(file), hash(shapes)
         )
-    return known._replace(is_plain=False) if True in call.params["donated_invars"] else known
+    return known._replace(is_plain=False) if jaxprs.donates(call) else known

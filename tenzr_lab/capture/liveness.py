@@ -4,16 +4,15 @@ An output is a result that is alive at the end, that Python read, or that nothin
 user's code dropped. What JAX drops unused, such as the primal under `grad`, is not one.
 """
 
+import contextlib
 import dataclasses
 import gc
-import itertools
 import sys
 import weakref
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
-from tenzr_lab.compat import sources
+from tenzr_lab.compat import frames
 from tenzr_lab.program.ir import Value
 from tenzr_lab.program.source import Place
 
@@ -33,6 +32,28 @@ class Result:
     kept: Any = None
 
 
+class _Collector:
+    is_running = False
+
+
+_collector = _Collector()
+
+
+@contextlib.contextmanager
+def watching_the_collector() -> Iterator[None]:
+    """While results can die, `Liveness` must know whether the garbage collector is what drops them."""
+
+    def on_collection(phase: str, _: object) -> None:
+        _collector.is_running = phase == "start"
+
+    gc.callbacks.append(on_collection)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(on_collection)
+        _collector.is_running = False
+
+
 class Liveness:
     """Knows which live array is which result, and keeps no intermediate alive."""
 
@@ -40,13 +61,6 @@ class Liveness:
         self.results: list[Result] = []
         self._alive: dict[int, Result] = {}
         self._kept_bytes = 0
-        self._is_collecting = False
-
-    def __enter__(self) -> None:
-        gc.callbacks.append(self._on_collection)
-
-    def __exit__(self, *_: object) -> None:
-        gc.callbacks.remove(self._on_collection)
 
     def find(self, array: object) -> Result | None:
         result = self._alive.get(id(array))
@@ -82,36 +96,11 @@ class Liveness:
         self._alive.clear()
         self.results.clear()
 
-    def _on_collection(self, phase: str, _: object) -> None:
-        self._is_collecting = phase == "start"
-
     def _died(self, identity: int) -> None:
         result = self._alive.pop(identity, None)
         # The collector runs at arbitrary moments, so the stack says nothing about whose garbage this is.
-        if result is not None and not result.consumed and not self._is_collecting:
+        if result is not None and not result.consumed and not _collector.is_running:
             frame = sys._getframe(1).f_back
-            result.shown |= frame is None or not (_never_returned(result, frame) or _dropped_by_library(frame))
-
-
-def _never_returned(result: Result, frame: FrameType) -> bool:
-    """Whether the library call that computed a result is only now returning, and takes it along as a local."""
-    steps = list(zip(*result.place.stack.raw_frames(), strict=True))
-    return any(
-        code is frame.f_code and offset == frame.f_lasti and not sources.is_user_file(callee.co_filename)
-        for (callee, _), (code, offset) in itertools.pairwise(steps)
-    )
-
-
-def _dropped_by_library(frame: FrameType | None) -> bool:
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not sources.is_user_file(file):
-            if sources.is_jax_file(file):
-                if not file.endswith(("tree.py", "tree_util.py")):
-                    return True
-            elif "jax" in frame.f_globals and not sources.is_own_file(file):
-                return True  # A library built on JAX, with its own `grad`.
-        elif sources.is_top_level(frame.f_code):
-            return False
-        frame = frame.f_back
-    return False
+            result.shown |= frame is None or not (
+                frames.never_returned(result.place.stack, frame) or frames.is_library_at_work(frame)
+            )

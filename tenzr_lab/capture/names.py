@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from tenzr_lab.compat import arrays, refs, sources
+from tenzr_lab.program.bytecode import with_nested
 from tenzr_lab.units import clip
 
 _MAX_DEPTH = 12
@@ -160,10 +161,7 @@ def closure_of(function: types.FunctionType) -> list[tuple[str, Any]]:
 
 
 def global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from global_names(constant)
+    return (name for part in with_nested(code) for name in part.co_names)
 
 
 def children(value: Any, *, scalars: bool = False) -> Iterator[tuple[str, Any]]:
@@ -177,7 +175,7 @@ def children(value: Any, *, scalars: bool = False) -> Iterator[tuple[str, Any]]:
     elif base := next((base for base in (list, tuple, collections.deque) if issubclass(kind, base)), None):
         items, spell = enumerate(base.__iter__(value)), _subscript
     elif issubclass(kind, jax.core.Tracer):
-        items, spell = (("", v) for name, v in _attributes(value) if name in ("primal", "val")), "{}".format
+        items, spell = (("", v) for name, v in _attributes(value) if name in arrays.TRACER_FIELDS), "{}".format
     elif kind in _SCALARS or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
         return
     else:

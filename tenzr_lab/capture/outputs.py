@@ -9,7 +9,7 @@ from typing import Any
 
 from tenzr_lab.capture import names
 from tenzr_lab.capture.inputs import Input
-from tenzr_lab.capture.liveness import Result
+from tenzr_lab.capture.liveness import Result, watching_the_collector
 from tenzr_lab.capture.record import Gap, Record, Replay
 from tenzr_lab.capture.recorder import Recorder
 from tenzr_lab.capture.tape import Tape
@@ -111,7 +111,7 @@ def _chosen(tape: Tape, kept: names.Names, namespace: Mapping[str, Any], value: 
     # output, or the key would depend on when the collector last ran.
     for generation in (1, 2):
         if has_strangers():
-            with liveness:
+            with watching_the_collector():
                 gc.collect(generation)
     alive = {result: kept.of(array) for result, array in liveness.alive()}
     return [

@@ -11,6 +11,7 @@ from tenzr_lab.capture import names
 from tenzr_lab.capture.advice import Advice
 from tenzr_lab.capture.interrupts import redelivering_interrupts
 from tenzr_lab.capture.kinds import kind_of
+from tenzr_lab.capture.liveness import watching_the_collector
 from tenzr_lab.capture.loops import FOLD_FROM, Loop, LoopFinder
 from tenzr_lab.capture.record import Gap
 from tenzr_lab.capture.tape import Tape
@@ -58,7 +59,7 @@ class Recorder:
             return
         start, self._roots = time.perf_counter(), set(frames.stack())
         try:
-            with redelivering_interrupts(), monitoring.counting_compiles() as compiles, self.tape.liveness:
+            with redelivering_interrupts(), monitoring.counting_compiles() as compiles, watching_the_collector():
                 with observing.observing(self):
                     yield
                 self._drop_iteration()
@@ -76,8 +77,9 @@ class Recorder:
                 self._drop_iteration()
             if not kind.is_jaxs:
                 self.advice.starting(call)
-            for tape in () if kind.is_plain else self._running():
-                tape.starting(call, args)
+            if not kind.is_plain:
+                for tape in self._running():
+                    tape.starting(call, args)
             if self.tape.is_stopped:
                 self._wait_for_a_loop()
         except Exception as error:  # noqa: BLE001 (the user's code is on the stack, and must go on)

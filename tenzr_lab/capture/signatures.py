@@ -19,7 +19,7 @@ from tenzr_lab.compat import arrays, settings, sources
 from tenzr_lab.compat.compiles import JitCall
 from tenzr_lab.compat.describe import describe, identity
 from tenzr_lab.program import text
-from tenzr_lab.program.ir import type_text
+from tenzr_lab.program.ir import exact_type_text
 from tenzr_lab.units import clip
 
 Cause = Literal["shape", "dtype", "weak type", "placement", "static", "object", "structure", "setting", "function"]
@@ -49,8 +49,7 @@ def of_call(call: JitCall) -> Signature:
     paths = text.distinct([known.of(leaf) or name or f"argument {index}" for index, (name, leaf) in given])
     facts = {("", "nesting"): Fact("structure", clip(nesting := _nesting(call.tree), 80), hash(nesting))}
     for path, leaf, aval in zip(paths, call.leaves, call.types, strict=True):
-        weak = getattr(aval, "weak_type", False)
-        facts[path, "type"] = Fact("shape", "weak " * weak + type_text(aval), None)
+        facts[path, "type"] = Fact("shape", exact_type_text(aval), None)
         placement = arrays.placement(leaf)
         facts[path, "placement"] = Fact("placement", text.commitment(placement), describe(placement))
     static = (*call.static.items(), *_node_data(call.tree, paths))

@@ -18,7 +18,7 @@ import numpy as np
 from tenzr_lab.capture import dependence, names
 from tenzr_lab.compat import arrays, jaxprs, sources, wrappers
 from tenzr_lab.compat.compiles import JitCall
-from tenzr_lab.program.bytecode import instructions
+from tenzr_lab.program.bytecode import instructions, with_nested
 from tenzr_lab.program.ir import type_text
 from tenzr_lab.units import clip, listing
 
@@ -191,7 +191,7 @@ def _is_users_class(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _use(code: types.CodeType) -> _Use:
-    steps = [step for part in _codes(code) for step in instructions(part)]
+    steps = [step for part in with_nested(code) for step in instructions(part)]
     # `calls[0] += 1` starts in the source where its `calls` does.
     targets = {_start(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_ATTR")}
     changed = (
@@ -207,15 +207,10 @@ def _start(step: dis.Instruction) -> object:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
 @functools.lru_cache(maxsize=1024)
 def fingerprint(code: types.CodeType) -> int:
     """The same for a function that is defined again with the same text."""
-    literals = (repr(item) for part in _codes(code) for item in part.co_consts if not isinstance(item, types.CodeType))
-    return hash((*((part.co_code, part.co_names) for part in _codes(code)), *literals))
+    literals = (
+        repr(item) for part in with_nested(code) for item in part.co_consts if not isinstance(item, types.CodeType)
+    )
+    return hash((*((part.co_code, part.co_names) for part in with_nested(code)), *literals))

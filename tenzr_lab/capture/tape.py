@@ -12,7 +12,7 @@ from tenzr_lab.capture.liveness import Liveness
 from tenzr_lab.capture.names import Names
 from tenzr_lab.capture.record import Gap, Kind
 from tenzr_lab.capture.shadows import Shadows
-from tenzr_lab.compat import arrays, jaxprs, refs, settings
+from tenzr_lab.compat import arrays, freezing, jaxprs, refs, settings
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.program.builder import Builder, body_of, constant
 from tenzr_lab.program.ir import Atom, Op, Step, Value, count_ops
@@ -63,7 +63,7 @@ class Tape:
     def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
         try:
             if kind_of(call).is_plain and all(map(_is_array, (*args, *results))):
-                self._add(call, jaxprs.freeze_call(call, mute=True), args, results)
+                self._add(call, freezing.freeze_call(call, mute=True), args, results)
             elif touched := refs.involved(call, args):
                 self._record_on_refs(call, args, results, touched)
             elif call.primitive is not refs.NEW:
@@ -89,8 +89,9 @@ class Tape:
         contents = [self.shadows.of(ref) for ref in touched]
         pure = None if any(array is None for array in contents) else refs.as_pure(call, args, touched, contents)
         del contents
-        for ref in touched if pure is None or call.primitive.name == "freeze" else ():
-            self.shadows.drop(ref)
+        if pure is None or call.primitive.name == "freeze":
+            for ref in touched:
+                self.shadows.drop(ref)
         if pure is None:
             return self._leave_out_effect("work on a ref (recording needs jax 0.10, and one of at most 64 MB)", args)
         written = [refs.content(ref) for ref in touched] if refs.writes(call) else []
@@ -112,7 +113,7 @@ class Tape:
             self.acted, call = True, jaxprs.without_donation(call)
         # A result that a jitted function closes over is data flow, and must not be baked into the key.
         call, captured = jaxprs.hoist_constants(call, lambda array: self.liveness.find(array) is not None)
-        frozen = jaxprs.freeze_call(call, mute=True)
+        frozen = freezing.freeze_call(call, mute=True)
         if jaxprs.prints(call):
             self.acted, call = True, frozen
             self.leave_out(

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from tenzr_lab.compat import arrays, dispatch, jaxprs, settings
+from tenzr_lab.compat import arrays, dispatch, freezing, jaxprs, settings
 from tenzr_lab.errors import InvalidProgramError, NonStaticShapeError
 from tenzr_lab.program.builder import body_of
 from tenzr_lab.program.ir import Value
@@ -64,7 +64,7 @@ def trace(
         seconds = time.perf_counter() - start
         program = program_of(jaxpr, inputs, output_names, mute=mute)
     prints = jaxprs.has_prints(jaxpr)
-    donates = any(jaxprs.donates(jaxprs.Call(e.primitive, e.params, e.ctx)) for e in jaxpr.eqns)
+    donates = any(jaxprs.donates(jaxprs.call_of(equation)) for equation in jaxpr.eqns)
     return Traced(program, leaves, mute and prints, prints or donates, seconds, jaxpr)
 
 
@@ -72,23 +72,23 @@ def program_of(jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Seque
     """The program of a traced function."""
     if len(jaxpr.invars) != len(inputs) or any(not _is_data(value) for _, value in jaxprs.constants(jaxpr)):
         raise InvalidProgramError("the function closes over a tracer or a ref; pass arrays as arguments instead")
-    body = body_of(jaxprs.freeze(jaxprs.lowered_form(jaxpr), mute=mute))
+    body = body_of(freezing.freeze(jaxprs.lowered_form(jaxpr), mute=mute))
     public = {old: Value(new.name, old.aval, new.placement) for old, new in zip(body.inputs, inputs, strict=True)}
     return assemble(public, body.ops, list(zip(output_names, body.results, strict=True)), settings.current())
 
 
 def program_of_invocation(invocation: dispatch.Invocation) -> tuple[Program, list[bool]]:
     """The program of a call to a jitted function, and which arguments it takes: as in `jax.jit`, those it uses."""
-    params, jaxpr = invocation.call.params, invocation.jaxpr
+    jaxpr = invocation.jaxpr
     described = zip(invocation.names, jaxpr.in_avals, invocation.arguments, strict=True)
     inputs = [Value(name or f"arg{i}", aval, arrays.placement(data)) for i, (name, aval, data) in enumerate(described)]
     paths = jax.tree.leaves_with_path(invocation.out_tree.unflatten([0] * len(jaxpr.out_avals)))
     whole = program_of(jaxpr, inputs, ["result" + jax.tree_util.keystr(path) for path, _ in paths], mute=False)
     used = {*whole.results, *(atom for op in whole.ops for atom in op.inputs)}
-    kept = [params["keep_unused"] or value in used for value in whole.inputs]
+    kept = [invocation.keeps_unused or value in used for value in whole.inputs]
     formats = [tuple(itertools.compress(invocation.formats("in"), kept)), tuple(invocation.formats("out"))]
     convention = Convention(
-        tuple(index for index, donated in enumerate(itertools.compress(params["donated_invars"], kept)) if donated),
+        tuple(index for index, donated in enumerate(itertools.compress(invocation.donated, kept)) if donated),
         *(side if any(item is not None for item in side) else () for side in formats),
     )
     return dataclasses.replace(whole, inputs=tuple(itertools.compress(whole.inputs, kept)), convention=convention), kept

@@ -18,6 +18,12 @@ Aval = Any
 """JAX's abstract value: shape, dtype, weak type and sharding."""
 
 DEVICE_ARRAYS = (ArrayImpl, prng.PRNGKeyArray)
+TRACER_FIELDS = ("primal", "val")
+"""Where the tracers of `grad` and `vmap` keep their array."""
+
+
+def nbytes(aval: Aval) -> int:
+    return aval.size * aval.dtype.itemsize
 
 
 def is_device_array(value: object) -> bool:

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax._src import compiler, xla_bridge
 from jax._src.lax import linalg
-from jax._src.lib import xla_client
+from jax._src.lib import lapack, xla_client
 
 Client = Any
 Loaded = Any
@@ -48,7 +47,7 @@ def deserialise(client: Client, code: bytes) -> Loaded:
 def prepare_for(text: str) -> None:
     """Lowering a call to LAPACK loads that. Without it, running the call segfaults."""
     if "lapack_" in text:
-        getattr(linalg, "initialize_lapack", lambda: jax.jit(linalg.cholesky).lower(np.ones((1, 1), "f4")))()
+        getattr(linalg, "initialize_lapack", lapack._lapack.initialize)()
 
 
 def optimised_text(loaded: Loaded) -> str:

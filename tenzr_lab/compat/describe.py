@@ -199,5 +199,10 @@ def identity(value: object) -> str | None:
     return _identities[id(value)]
 
 
+def is_of_this_process(description: str) -> bool:
+    """Whether it has a part that no other process could repeat."""
+    return "object(" in description
+
+
 def _unique() -> str:
     return f"object({uuid.uuid4().hex})"

@@ -33,6 +33,18 @@ class Invocation:
         return self.call.params["jaxpr"]
 
     @property
+    def keeps_unused(self) -> bool:
+        return self.call.params["keep_unused"]
+
+    @property
+    def donated(self) -> Sequence[bool]:
+        return self.call.params["donated_invars"]
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return dict(self.call.params["compiler_options_kvs"])
+
+    @property
     def has_only_arrays(self) -> bool:
         """False with a ref, a tracer or a type that a library defines, among the arguments or closed over."""
         values = (*self.arguments, *(value for _, value in jaxprs.constants(self.jaxpr)))

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
@@ -90,3 +91,28 @@ def _would_catch(frame: FrameType) -> bool:
     if not any(name in code.co_names for name in ("TypeError", "ConcretizationTypeError")):
         return False
     return any(entry.start <= frame.f_lasti < entry.end for entry in dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
+
+
+def never_returned(computed_at: sources.Traceback, frame: FrameType) -> bool:
+    """Whether the library call that computed a result is only now returning, and takes it along as a local."""
+    steps = list(zip(*computed_at.raw_frames(), strict=True))
+    return any(
+        code is frame.f_code and offset == frame.f_lasti and not sources.is_user_file(callee.co_filename)
+        for (callee, _), (code, offset) in itertools.pairwise(steps)
+    )
+
+
+def is_library_at_work(frame: FrameType | None) -> bool:
+    """Whether JAX, or a library built on it, is behind what this frame does."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not sources.is_user_file(file):
+            if sources.is_jax_file(file):
+                if not file.endswith(("tree.py", "tree_util.py")):
+                    return True
+            elif "jax" in frame.f_globals and not sources.is_own_file(file):
+                return True  # A library built on JAX, with its own `grad`.
+        elif sources.is_top_level(frame.f_code):
+            return False
+        frame = frame.f_back
+    return False

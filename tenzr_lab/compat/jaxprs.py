@@ -5,22 +5,20 @@ In jax 0.10 a `ClosedJaxpr` pairs a `Jaxpr` with its constants; in 0.12 they are
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from jax._src import config, core, xla_metadata_lib
 from jax._src.interpreters import partial_eval
 from jax._src.sharding_impls import UNSPECIFIED
 
-from tenzr_lab.compat.arrays import host_copy, is_host_array
+from tenzr_lab.compat.arrays import is_array_type
 from tenzr_lab.compat.sources import JAX_FOLDER
 from tenzr_lab.compat.versions import at_least
 
 Jaxpr = Any
-_ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
-_JAXPRS = (core.Jaxpr, _ClosedJaxpr)
+ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
+_JAXPRS = (core.Jaxpr, ClosedJaxpr)
 
 PRINTS = frozenset({"debug_print", "debug_callback", "inspect_sharding"})
 _CALLBACKS = PRINTS | {"pure_callback", "io_callback", "buffer_callback"}
@@ -34,7 +32,7 @@ _INTERNAL_EFFECTS = {
     "WriteEffect",
 }
 # Long tuples that hold no jaxpr.
-_PER_OPERAND = {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"}
+PER_OPERAND = {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"}
 _TRANSPARENT = {"custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"}
 
 
@@ -72,6 +70,14 @@ def current_call(primitive: Any, params: Mapping[str, Any]) -> Call:
     return Call(primitive, params, current_context(), mesh is not None and mesh.value is not None)
 
 
+def call_of(equation: Any) -> Call:
+    return Call(equation.primitive, equation.params, equation.ctx)
+
+
+def traceback_of(equation: Any) -> Any:
+    return equation.source_info.traceback
+
+
 def context_settings(context: Any) -> dict[str, Any]:
     """The per-equation settings, by name."""
     names = [name for name in context.__slots__ if name not in ("configs", "__weakref__")]
@@ -89,7 +95,7 @@ def is_literal(atom: object) -> bool:
     return type(atom) is core.Literal
 
 
-def _open(jaxpr: Jaxpr) -> Jaxpr:
+def opened(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if type(jaxpr) is core.Jaxpr else jaxpr.jaxpr
 
 
@@ -107,6 +113,10 @@ def function_name(jaxpr: Jaxpr) -> str:
     return jaxpr.debug_info.func_name or "body"
 
 
+def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
+    return jaxpr.debug_info.arg_names or ()
+
+
 def function_file(jaxpr: Jaxpr) -> str:
     """Where the function was defined; JAX's folder if that is not known."""
     return jaxpr.debug_info.func_filename or JAX_FOLDER
@@ -114,7 +124,7 @@ def function_file(jaxpr: Jaxpr) -> str:
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
     """Bind a closed jaxpr's equations, with other constants."""
-    return core.eval_jaxpr(_open(jaxpr), consts, *args)
+    return core.eval_jaxpr(opened(jaxpr), consts, *args)
 
 
 def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
@@ -122,7 +132,7 @@ def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     for name, value in params.items():
         if isinstance(value, _JAXPRS):
             yield value
-        elif name not in _PER_OPERAND and isinstance(value, tuple):
+        elif name not in PER_OPERAND and isinstance(value, tuple):
             yield from (item for item in value if isinstance(item, _JAXPRS))
 
 
@@ -143,6 +153,11 @@ def inlined(call: Call) -> Jaxpr | None:
 def is_simple(call: Call) -> bool:
     """Whether a primitive surely has no body and no effect, and leaves its operands alone."""
     return _has_no_effect(call.primitive) and not any(True for _ in nested(call.params)) and not donates(call)
+
+
+def is_self_contained(jaxpr: Jaxpr) -> bool:
+    """Whether a function has no effect and no constants of its own, and takes only arrays."""
+    return not jaxpr.effects and not jaxpr.consts and all(map(is_array_type, jaxpr.in_avals))
 
 
 def _has_no_effect(primitive: Any) -> bool:
@@ -173,7 +188,7 @@ def has_outside_effect(effects: Any) -> bool:
 
 
 def has_prints(jaxpr: Jaxpr) -> bool:
-    return any(map(_is_print_effect, jaxpr.effects))
+    return any(map(is_print_effect, jaxpr.effects))
 
 
 def prints(call: Call) -> bool:
@@ -181,7 +196,7 @@ def prints(call: Call) -> bool:
     return any(map(has_prints, nested(call.params)))
 
 
-def _is_print_effect(effect: Any) -> bool:
+def is_print_effect(effect: Any) -> bool:
     return type(effect).__name__.endswith("DebugEffect")
 
 
@@ -222,8 +237,8 @@ def hoist_constants(call: Call, wanted: Callable[[Any], bool]) -> tuple[Call, li
     kept = [pair for pair in constants(old) if not wanted(pair[1])]
     invars = [*(var for var, _ in moved), *old.invars]
     info = old.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr([v for v, _ in kept], invars, old.outvars, old.eqns, old.effects, info, _open(old).is_high)
-    params["jaxpr"] = _ClosedJaxpr(jaxpr, [value for _, value in kept])
+    jaxpr = core.Jaxpr([v for v, _ in kept], invars, old.outvars, old.eqns, old.effects, info, opened(old).is_high)
+    params["jaxpr"] = ClosedJaxpr(jaxpr, [value for _, value in kept])
     for name, filler in (("in_shardings", UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
         params[name] = (filler,) * len(moved) + tuple(params[name])
     return call._replace(params=params), [value for _, value in moved]
@@ -231,95 +246,4 @@ def hoist_constants(call: Call, wanted: Callable[[Any], bool]) -> tuple[Call, li
 
 def lowered_form(jaxpr: Jaxpr) -> Jaxpr:
     """A traced jaxpr with JAX's high-level primitives expanded, as they are before lowering."""
-    return getattr(partial_eval, "lower_jaxpr2", partial_eval.lower_jaxpr)(jaxpr) if _open(jaxpr).is_high else jaxpr
-
-
-class _Frozen(NamedTuple):
-    jaxpr: Jaxpr | None  # None if nothing changed: the entry must not keep its own key alive.
-    copies: dict[int, tuple[np.ndarray, np.ndarray]]
-
-
-_frozen: dict[bool, weakref.WeakKeyDictionary[Jaxpr, _Frozen]] = {
-    False: weakref.WeakKeyDictionary(),
-    True: weakref.WeakKeyDictionary(),
-}
-
-
-def freeze(jaxpr: Jaxpr, *, mute: bool) -> Jaxpr:
-    """A jaxpr that owns its NumPy constants at every depth, and without its debug prints if `mute`.
-
-    JAX captures NumPy arrays by reference. One that changed between making a key and lowering would
-    put the wrong executable under that key.
-    """
-    return _freeze(jaxpr, mute).jaxpr or jaxpr
-
-
-def freeze_call(call: Call, *, mute: bool) -> Call:
-    params = _map_nested(call.params, lambda jaxpr: freeze(jaxpr, mute=mute))
-    return call if params is call.params else call._replace(params=params)
-
-
-def _freeze(jaxpr: Jaxpr, mute: bool) -> _Frozen:
-    known = _frozen[mute].get(jaxpr)
-    if known is not None and all(live.tobytes() == copy.tobytes() for live, copy in known.copies.values()):
-        return known
-    copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-
-    def own(value: Any, aval: Any) -> Any:
-        if not is_host_array(value):
-            return value
-        is_plain = isinstance(value, np.ndarray) and value.dtype == aval.dtype
-        copies[id(value)] = (value, value.copy()) if is_plain else (np.asarray(value), np.array(value))
-        return copies[id(value)][1] if is_plain else host_copy(value, aval)
-
-    def atom(old: Any) -> Any:
-        mutable = is_literal(old) and is_host_array(old.val)
-        return core.Literal(own(old.val, old.aval), old.aval) if mutable else old
-
-    def inner(child: Jaxpr) -> Jaxpr:
-        frozen = _freeze(child, mute)
-        copies.update(frozen.copies)
-        return frozen.jaxpr or child
-
-    def effects(old: Any) -> Any:
-        return {effect for effect in old if not _is_print_effect(effect)} if mute else old
-
-    equations = [
-        e.replace(invars=[*map(atom, e.invars)], params=_map_nested(e.params, inner), effects=effects(e.effects))
-        for e in jaxpr.eqns
-        if not (mute and e.primitive.name in PRINTS)
-    ]
-    outvars = [*map(atom, jaxpr.outvars)]
-    values = [own(value, var.aval) for var, value in constants(jaxpr)]
-    result = None
-    if copies or (mute and has_prints(jaxpr)):
-        info = jaxpr.debug_info
-        parts = (
-            jaxpr.constvars,
-            jaxpr.invars,
-            outvars,
-            equations,
-            effects(jaxpr.effects),
-            info,
-            _open(jaxpr).is_high,
-        )
-        if _ClosedJaxpr is core.Jaxpr:
-            result = core.Jaxpr(*parts, consts=values)
-        else:
-            result = core.Jaxpr(*parts)
-            result = _ClosedJaxpr(result, values) if isinstance(jaxpr, _ClosedJaxpr) else result
-    _frozen[mute][jaxpr] = frozen = _Frozen(result, copies)
-    return frozen
-
-
-def _map_nested(params: Mapping[str, Any], change: Callable[[Jaxpr], Jaxpr]) -> Mapping[str, Any]:
-    changed = {}
-    for name, value in params.items():
-        if is_jaxpr(value):
-            if (new := change(value)) is not value:
-                changed[name] = new
-        elif name not in _PER_OPERAND and isinstance(value, tuple) and any(map(is_jaxpr, value)):
-            items = [change(item) if is_jaxpr(item) else item for item in value]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                changed[name] = getattr(value, "_make", tuple)(items)
-    return {**params, **changed} if changed else params
+    return getattr(partial_eval, "lower_jaxpr2", partial_eval.lower_jaxpr)(jaxpr) if opened(jaxpr).is_high else jaxpr

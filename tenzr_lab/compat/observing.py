@@ -19,6 +19,7 @@ from tenzr_lab.compat.arrays import canonical, is_device_array, is_partial
 from tenzr_lab.compat.dispatch import checks_nans
 from tenzr_lab.compat.frames import INDEXING
 from tenzr_lab.compat.jaxprs import Call, current_call
+from tenzr_lab.compat.passing import PassingTrace
 from tenzr_lab.compat.shard_map import ObservedBody
 from tenzr_lab.compat.versions import at_least, prng, trace_key
 
@@ -41,7 +42,7 @@ class Observer(Protocol):
         """Python is about to look at an array's data."""
 
 
-class _Recorder(core.Trace):
+class _Recorder(PassingTrace):
     def __init__(self) -> None:
         super().__init__()
         self.observers: tuple[Observer, ...] = ()
@@ -74,18 +75,6 @@ class _Recorder(core.Trace):
                 observer.executed(call, seen, results if primitive.multiple_results else [results])
         return results
 
-    def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
-        with core.set_current_trace(self):
-            return fun.call_wrapped(*args)
-
-    def process_custom_vjp_call(self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any) -> Any:
-        with core.set_current_trace(self):
-            return fun.call_wrapped(*args)
-
-    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
-        with core.set_current_trace(self):
-            return fun.call_wrapped(*args)
-
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
         with core.eval_context():
             body = ObservedBody(fun) if self.observers and at_least(0, 10) else None
@@ -104,10 +93,6 @@ class _Recorder(core.Trace):
             for observer in self.observers:
                 observer.missed("pmap", "that needs jax 0.10 or newer", args)
             return core.eval_trace.process_map(primitive, fun, args, params)
-
-    def process_custom_transpose(self, primitive: Any, fun: Any, args: Any, /, **_: Any) -> Any:
-        with core.set_current_trace(self):
-            return fun.call_wrapped(*args)
 
     def cur_qdd(self, value: Any) -> Any:
         return core.eval_trace.cur_qdd(value)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jaxlib
 from jax._src import compilation_cache, config, xla_bridge
 from jax._src.interpreters import pxla
 
 from tenzr_lab.compat import arrays, clients
 from tenzr_lab.compat.describe import array_digest, describe
+from tenzr_lab.compat.versions import JAXLIB
 
 
 def lower(traced: Any) -> Any:
@@ -38,13 +38,12 @@ def without_persistent_cache() -> Iterator[None]:
 
 def client_revision() -> str:
     client = xla_bridge.get_backend()
-    return f"jaxlib {jaxlib.__version__}, {client.platform} ({client.platform_version})"
+    return f"jaxlib {JAXLIB}, {client.platform} ({client.platform_version})"
 
 
-def device_text(compiled: Any) -> str:
-    """`cpu`, `NVIDIA H100` or `2 × cpu`. It counts the devices of all processes."""
-    devices = compiled._executable._unloaded_executable.device_list
-    return devices[0].device_kind if len(devices) == 1 else f"{len(devices)} × {devices[0].device_kind}"
+def devices_of(compiled: Any) -> Sequence[Any]:
+    """Those of all processes."""
+    return compiled._executable._unloaded_executable.device_list
 
 
 def code_bytes(loaded: Any) -> int:

@@ -24,7 +24,7 @@ def involved(call: Call, args: Sequence[Any]) -> list[Any]:
 
 def holds_an_array(ref: Any, most_bytes: int) -> bool:
     held = ref.aval.inner_aval
-    return at_least(0, 10) and arrays.is_array_type(held) and held.size * held.dtype.itemsize <= most_bytes
+    return at_least(0, 10) and arrays.is_array_type(held) and arrays.nbytes(held) <= most_bytes
 
 
 def starts_as(value: Any) -> bool:

@@ -12,11 +12,12 @@ from jax._src import core
 
 from tenzr_lab.compat import dispatch, jaxprs, sources
 from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.compat.passing import PassingTrace
 
 _MAX_STEPS = 10_000
 
 
-class _Listener(core.Trace):
+class _Listener(PassingTrace):
     """Stands in front of `shard_map`'s own trace."""
 
     def __init__(self, parent: Any) -> None:
@@ -40,14 +41,6 @@ class _Listener(core.Trace):
         self.is_complete &= len(self.steps) < _MAX_STEPS
         if self.is_complete:
             self.steps.append((call, args, results, sources.current_traceback()))
-
-    def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
-        with core.set_current_trace(self):
-            return fun.call_wrapped(*args)
-
-    def process_custom_vjp_call(self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any) -> Any:
-        with core.set_current_trace(self):
-            return fun.call_wrapped(*args)
 
     def __getattr__(self, name: str) -> Any:
         # A nested `shard_map`, for one.

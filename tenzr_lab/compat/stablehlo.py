@@ -56,15 +56,14 @@ def parse(source: str | bytes, *, for_calling: bool) -> Parsed:
 
 def _module(source: str | bytes) -> Any:
     try:
-        module = ir.Module.parse(source)
-        if isinstance(source, bytes) and source.startswith(_BYTECODE) and "vhlo." in str(module):
-            module = ir.Module.parse(str(_jax.mlir.deserialize_portable_artifact(source)))
-        return module
+        if isinstance(source, bytes) and source.startswith(_BYTECODE) and b"StableHLO_v" in source[:32]:
+            return ir.Module.parse(str(_jax.mlir.deserialize_portable_artifact(source)))
+        return ir.Module.parse(source)
     except ir.MLIRError as error:
         found = [(re.search(r":([0-9]+):([0-9]+)", str(d.location)), d.message) for d in error.error_diagnostics]
         place, message = found[0] if found else (None, first_line(error))
         raise InvalidProgramError(_complaint(source, place, message)) from None
-    except (TypeError, UnicodeError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidProgramError(f"the StableHLO is not valid text or bytecode: {first_line(error, 80)}") from None
 
 

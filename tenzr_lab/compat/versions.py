@@ -4,8 +4,10 @@ import os
 import warnings
 
 import jax
+import jaxlib
 from jax._src import config, core, literals
 
+JAXLIB = jaxlib.__version__
 NEWEST_TESTED = (0, 12)
 XLA_FLAGS_AT_IMPORT = os.environ.get("XLA_FLAGS", "")
 
@@ -14,7 +16,16 @@ try:
 except ImportError:
     from jax._src import prng
 
-__all__ = ["NEWEST_TESTED", "XLA_FLAGS_AT_IMPORT", "TypedArray", "at_least", "prng", "trace_key", "warn_if_untested"]
+__all__ = [
+    "JAXLIB",
+    "NEWEST_TESTED",
+    "XLA_FLAGS_AT_IMPORT",
+    "TypedArray",
+    "at_least",
+    "prng",
+    "trace_key",
+    "warn_if_untested",
+]
 
 TypedArray = getattr(literals, "TypedNdArray", None) or literals.LiteralArray
 """Host data with a JAX type. In 0.7 it is no subclass of NumPy's array."""

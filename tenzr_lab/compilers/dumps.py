@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 import jax
-import jaxlib
 
+from tenzr_lab.compat.versions import JAXLIB
 from tenzr_lab.compilers.protocol import Compiler, Options
 from tenzr_lab.program.key import digest
 
@@ -57,7 +57,7 @@ def _versions(compiler: Compiler) -> dict[str, str]:
         "compiler": compiler.name,
         "revision": compiler.revision(),
         "jax": jax.__version__,
-        "jaxlib": jaxlib.__version__,
+        "jaxlib": JAXLIB,
         "tenzr-lab": next((found.version for found in metadata.distributions(name="tenzr-lab")), "unknown"),
         "python": platform.python_version(),
         "platform": platform.platform(),

@@ -38,8 +38,11 @@ _LIBM |= {"cos": "cosine", "pow": "power", "fmod": "remainder", "round": "round_
 class Iree:
     name = "iree"
 
+    def __init__(self, revision: str) -> None:
+        self._revision = revision
+
     def revision(self) -> str:
-        return _revision()
+        return self._revision
 
     def devices(self) -> list[str]:
         return ["cpu"]
@@ -48,14 +51,14 @@ class Iree:
         return IreeJob(self)
 
     def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
-        inputs, outputs = ([value.aval for value in values] for values in (program.inputs, program.outputs))
+        inputs, outputs = program.types
         return _wrap(blobs[0], inputs, outputs, bridge.load_constants(header, blobs), header["seconds"])
 
 
 def find() -> Iree:
-    if not _revision() or not _can_be_imported():
+    if not (revision := _revision()) or not _can_be_imported():
         raise CompileError('IREE is not installed; run pip install ".[iree]" in a clone of tenzr-lab')
-    return Iree()
+    return Iree(revision)
 
 
 def _can_be_imported() -> bool:

@@ -95,7 +95,7 @@ def module_of(program: Program) -> Module:
         return "" if source is None else f"{source}: {source.text}"
 
     text = lowered.as_text()
-    inputs, outputs = ([value.aval for value in values] for values in (program.inputs, program.outputs))
+    inputs, outputs = program.types
     return Module(text, inputs, outputs, where, lowered, trace_seconds, seconds, found)
 
 

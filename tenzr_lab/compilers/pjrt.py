@@ -51,7 +51,7 @@ class PjrtJob(BaseJob):
         with self.explaining():
             loaded = self.compile_text(flags)
         seconds = time.perf_counter() - start
-        costs = Costs(module.lowered and traffic(module.lowered), traffic(loaded), _working_memory(loaded))
+        costs = Costs(module.lowered and traffic(module.lowered), traffic(loaded), working_memory(loaded))
         constants = bridge.host_constants(module.constants)
         return wrap(loaded, module.inputs, module.outputs, constants, costs, seconds)
 
@@ -117,7 +117,7 @@ def _pass_name(pipeline: str, name: str) -> str:
 
 
 def load(client: clients.Client, header: dict[str, Any], blobs: Sequence[bytes], program: Program) -> Compiled:
-    inputs, outputs = ([value.aval for value in values] for values in (program.inputs, program.outputs))
+    inputs, outputs = program.types
     constants, costs = bridge.load_constants(header, blobs), Costs(**header["costs"])
     return wrap(clients.deserialise(client, blobs[0]), inputs, outputs, constants, costs, header["seconds"])
 
@@ -164,7 +164,7 @@ def traffic(stage: Any) -> float | None:
     return found if found is not None and found >= 0 else None
 
 
-def _working_memory(loaded: clients.Loaded) -> int | None:
+def working_memory(loaded: clients.Loaded) -> int | None:
     try:
         memory = loaded.get_compiled_memory_stats()
     except RuntimeError:

@@ -5,9 +5,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import jaxlib
-
 from tenzr_lab.compat import clients
+from tenzr_lab.compat.versions import JAXLIB
 from tenzr_lab.compilers import pjrt
 from tenzr_lab.compilers.protocol import Compiled, Options
 from tenzr_lab.errors import PluginError, UnsupportedOpError, first_line
@@ -29,7 +28,7 @@ class Plugin:
         version = " ".join(self._client.platform_version.split())
         self._revision = (
             f"{path} ({status.st_size} bytes, modified at {status.st_mtime_ns}), "
-            f"{self._client.platform} ({version}), jaxlib {jaxlib.__version__}"
+            f"{self._client.platform} ({version}), jaxlib {JAXLIB}"
         )
 
     def revision(self) -> str:

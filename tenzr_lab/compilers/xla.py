@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from tenzr_lab.compat import clients, serialise
-from tenzr_lab.compat.pjrt import client_revision, device_text, executable_bytes
+from tenzr_lab.compat.pjrt import client_revision, devices_of, executable_bytes
 from tenzr_lab.compilers import pjrt
 from tenzr_lab.compilers.protocol import Compiled, Costs, Options
 from tenzr_lab.errors import InvalidProgramError
@@ -32,7 +32,7 @@ class Xla:
         clients.prepare_for(stablehlo)
         if "host_constants" in header:
             return pjrt.load(clients.jax_client(), header, blobs, program)
-        inputs, outputs = ([value.aval for value in values] for values in (program.inputs, program.outputs))
+        inputs, outputs = program.types
         compiled = serialise.load(header, blobs, inputs, outputs)
         return _wrap(compiled, Costs(**header["costs"]), header["seconds"], sum(map(len, blobs)))
 
@@ -49,8 +49,7 @@ class XlaJob(pjrt.PjrtJob):
         with self.explaining():
             compiled = lowered.compile(dict(flags) or None)
         seconds = time.perf_counter() - start
-        memory = compiled.memory_analysis()
-        working = memory and memory.temp_size_in_bytes + memory.output_size_in_bytes
+        working = pjrt.working_memory(compiled.runtime_executable())
         costs = Costs(pjrt.traffic(lowered), pjrt.traffic(compiled), working)
         return _wrap(compiled, costs, seconds, executable_bytes(compiled))
 
@@ -63,7 +62,8 @@ def _wrap(compiled: Any, costs: Costs, seconds: float, nbytes: int) -> Compiled:
     def shardings() -> tuple[Sequence[Any], Sequence[Any]]:
         return compiled.input_shardings[0], compiled.output_shardings
 
-    text, device = functools.cache(lambda: compiled.as_text() or ""), device_text(compiled)
-    return Compiled(
-        compiled, text, dump, costs, seconds, nbytes, device, shardings=shardings if "×" in device else None
-    )
+    text, devices = functools.cache(lambda: compiled.as_text() or ""), devices_of(compiled)
+    if len(devices) == 1:
+        return Compiled(compiled, text, dump, costs, seconds, nbytes, devices[0].device_kind)
+    device = f"{len(devices)} × {devices[0].device_kind}"
+    return Compiled(compiled, text, dump, costs, seconds, nbytes, device, shardings=shardings)

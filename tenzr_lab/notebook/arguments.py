@@ -9,7 +9,7 @@ from typing import Any
 
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.notebook.usage import FLAGS, PARSER, refuse
-from tenzr_lab.workbench import axes, options, resize
+from tenzr_lab.workbench import axes, options, resize, targets
 from tenzr_lab.workbench.choices import suggestion
 from tenzr_lab.workbench.options import Options
 
@@ -53,6 +53,7 @@ def parse(line: str, defaults: Mapping[str, Any] | None = None) -> Arguments:
         quiet |= usual.pop("quiet", False)
         if values["time"] or values["budget"] or swept or inputs:
             usual.pop("no_time", None)
+        usual["options"] = {**usual.get("options", {}), **targets.read_options(values.pop("option") or ())}
         chosen = options.parse(usual | {k: v for k, v in values.items() if v is not None}, options.CELL_OPTIONS)
         chosen = dataclasses.replace(chosen, has_budget=values["budget"] is not None)
         return Arguments(chosen, output, quiet, wants_help, swept, inputs)

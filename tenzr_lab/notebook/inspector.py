@@ -40,9 +40,7 @@ class CacheInspector(widgets.VBox):
         self._throttle = Throttle(self._refresh, _INTERVAL)
         super().__init__(self._build())
         self.add_class("tz-inspector")
-        ledger = ledger_of(self._cache)
-        with ledger.lock:
-            ledger.listeners += (self._throttle.poke,)
+        ledger_of(self._cache).listen(self._throttle.poke)
         self._refresh()
 
     def _make(self, kind: Any, *args: Any, css: str = "", **kwargs: Any) -> Any:
@@ -194,9 +192,7 @@ class CacheInspector(widgets.VBox):
         """Stop updating, and remove the widget from the page."""
         # `Widget.__del__` calls this too, even if `__init__` raised.
         if hasattr(self, "_throttle"):
-            ledger = ledger_of(self._cache)
-            with ledger.lock:
-                ledger.listeners = tuple(other for other in ledger.listeners if other != self._throttle.poke)
+            ledger_of(self._cache).listen(self._throttle.poke, wanted=False)
             self._throttle.cancel()
             with self._updating:
                 super().close()

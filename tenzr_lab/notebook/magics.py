@@ -1,4 +1,4 @@
-"""`%%tenzr` and `%tenzr`. Most of the workbench is imported on first use, so that loading is quick."""
+"""`%%tenzr` and `%tenzr`. What runs and shows a cell is imported on first use, so that loading is quick."""
 
 import ast
 from typing import Any

@@ -9,7 +9,6 @@ from IPython.display import display
 
 from tenzr_lab.cache.cache import get_cache, ledger_of
 from tenzr_lab.notebook.throttle import Throttle
-from tenzr_lab.units import count
 
 NAME = "tenzr_lab.status"
 _INTERVAL = 0.25
@@ -91,10 +90,7 @@ class Status:
         self._hide(session)
 
     def _listen(self) -> None:
-        ledger, poke = ledger_of(get_cache()), self._throttle.poke
-        with ledger.lock:
-            others = tuple(other for other in ledger.listeners if other != poke)
-            ledger.listeners = (*others, poke) if self._watchers else others
+        ledger_of(get_cache()).listen(self._throttle.poke, wanted=bool(self._watchers))
         if not self._watchers:
             self._throttle.cancel()
 
@@ -106,8 +102,7 @@ class Status:
                 cache = get_cache()
                 with ledger_of(cache).lock:
                     stats, lines = cache.stats(), cache_views.overview(cache)
-                text = f"{count(stats.hits, 'hit')}, {count(stats.misses, 'miss')}"
-                self._comm.send({"counts": {"text": text, "details": lines}})
+                self._comm.send({"counts": {"text": cache_views.lookups(stats), "details": lines}})
 
     def _show(self, session: str) -> None:
         try:

@@ -20,7 +20,7 @@ from tenzr_lab.program.source import Source, innermost
 
 
 class Builder:
-    """Collects ops in order. The calls given to it must be frozen (`jaxprs.freeze`)."""
+    """Collects ops in order. The calls given to it must be frozen (`freezing.freeze`)."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
@@ -68,7 +68,7 @@ class Builder:
 
 
 # Most ops of a program are the same few, with parameters that are small numbers.
-_digests: dict[object, str] = {}
+_digests: dict[object, tuple[str, bool]] = {}
 _MAX_DIGESTS = 4096
 
 
@@ -79,26 +79,29 @@ def _is_said_by_repr(value: Any) -> bool:
     return value is None or kind is int or kind is bool or isinstance(value, np.dtype)
 
 
-def _digest(primitive: str, call: Call) -> str:
+def _digest(primitive: str, call: Call) -> tuple[str, bool]:
+    """And whether another process would find the same, bodies aside."""
     params = describe.describe(describe.relevant_params(call), lambda jaxpr: body_of(jaxpr).digest)
-    return key.digest(primitive, params, describe.describe_context(call.context))
+    digest = key.digest(primitive, params, describe.describe_context(call.context))
+    return digest, not describe.is_of_this_process(primitive + params)
 
 
 def _operator(call: Call, has_effect: bool) -> Operator:
     primitive, bodies = describe.describe_primitive(call.primitive), tuple(map(body_of, jaxprs.nested(call.params)))
     if all(map(_is_said_by_repr, call.params.values())):
         memo = primitive, repr(call.params), call.context
-        if (digest := _digests.get(memo)) is None:
+        if (found := _digests.get(memo)) is None:
             if len(_digests) > _MAX_DIGESTS:
                 _digests.clear()
-            digest = _digests[memo] = _digest(primitive, call)
+            found = _digests[memo] = _digest(primitive, call)
     else:
-        digest = _digest(primitive, call)
+        found = _digest(primitive, call)
     effects = {effect for body in bodies for op in body.ops for effect in op.operator.effects}
     if has_effect:
         effects.add(call.primitive.name)
     name = call.params["name"] if call.primitive.name == "jit" else call.primitive.name
-    return Operator(name, call, digest, bodies, frozenset(effects))
+    is_portable = found[1] and all(op.operator.is_portable for body in bodies for op in body.ops)
+    return Operator(name, call, found[0], bodies, frozenset(effects), is_portable)
 
 
 def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> Atom | None:
@@ -138,7 +141,7 @@ def body_of(jaxpr: Jaxpr) -> Body:
 
 def _read(jaxpr: Jaxpr) -> Body:
     builder, variables = Builder(), jaxprs.parameters(jaxpr)
-    given = jaxpr.debug_info.arg_names or ()
+    given = jaxprs.argument_names(jaxpr)
     names = given if len(given) == len(variables) else [""] * len(variables)
     inputs = [Value(name or f"arg{i}", var.aval) for i, (name, var) in enumerate(zip(names, variables, strict=True))]
     atoms: dict[object, Atom] = dict(zip(variables, inputs, strict=True))
@@ -148,9 +151,9 @@ def _read(jaxpr: Jaxpr) -> Body:
         return constant(atom.val, atom.aval) if jaxprs.is_literal(atom) else atoms[atom]
 
     for equation in jaxpr.eqns:
-        traceback = equation.source_info.traceback
+        traceback = jaxprs.traceback_of(equation)
         results = builder.add(
-            Call(equation.primitive, equation.params, equation.ctx),
+            jaxprs.call_of(equation),
             [read(atom) for atom in equation.invars],
             [var.aval for var in equation.outvars],
             innermost(traceback, inside_trace=True),

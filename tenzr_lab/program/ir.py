@@ -21,6 +21,11 @@ def type_text(aval: arrays.Aval) -> str:
     return f"{arrays.short_dtype(aval.dtype)}[{','.join(map(str, aval.shape))}]"
 
 
+def exact_type_text(aval: arrays.Aval) -> str:
+    """`weak f32[]`."""
+    return ("weak " if getattr(aval, "weak_type", False) else "") + type_text(aval)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
     """An input, an output or an intermediate result: a name and a type, and never any data."""
@@ -40,7 +45,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.aval.size * self.aval.dtype.itemsize
+        return arrays.nbytes(self.aval)
 
     def __repr__(self) -> str:
         return f"{self.name}: {type_text(self.aval)}"
@@ -85,6 +90,8 @@ class Operator:
     bodies: tuple[Body, ...]
     effects: frozenset[str]
     """The primitives in it, at any depth, that call Python or act on the world."""
+    is_portable: bool
+    """Whether another process would give it, and all that is in it, the same digest."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -156,6 +163,11 @@ def bodies_in(ops: Iterable[Op], seen: set[str] | None = None) -> Iterator[Body]
                 seen.add(body.digest)
                 yield body
                 yield from bodies_in(body.ops, seen)
+
+
+def all_ops(ops: Sequence[Op]) -> list[Op]:
+    """These, then those of each distinct body under them."""
+    return [*ops, *(op for body in bodies_in(ops) for op in body.ops)]
 
 
 Operation = TypeVar("Operation", Op, Step)

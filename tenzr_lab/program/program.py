@@ -59,6 +59,16 @@ class Program:
         """The primitives, at any depth, that call Python or act on the world when the program runs."""
         return frozenset(effect for op in self.ops for effect in op.operator.effects)
 
+    @property
+    def is_portable(self) -> bool:
+        """Whether its key is the same in every process."""
+        return all(op.operator.is_portable for op in self.ops)
+
+    @property
+    def types(self) -> tuple[list[arrays.Aval], list[arrays.Aval]]:
+        """Of the inputs, and of the outputs."""
+        return [value.aval for value in self.inputs], [value.aval for value in self.outputs]
+
     def stablehlo(self) -> str:
         """The program as StableHLO text. Nothing is compiled or executed.
 

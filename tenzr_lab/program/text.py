@@ -149,4 +149,9 @@ def commitment(placement: Any | None) -> str:
     if placement is None:
         return "uncommitted"
     spec = getattr(placement, "spec", None)
-    return f"committed to {devices(placement)}" + ("" if spec is None else f" as {spec}")
+    return f"committed to {devices(placement)}" + ("" if spec is None else f" as {spec_text(spec)}")
+
+
+def spec_text(spec: Any) -> str:
+    """`P('i', None)`, which old versions spell out."""
+    return str(spec).replace("PartitionSpec", "P")

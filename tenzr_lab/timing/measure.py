@@ -140,20 +140,25 @@ class _Sampler:
         return time.perf_counter() + self._seconds * self._number <= deadline
 
     def _time(self) -> tuple[float, int, int]:
-        run, count, start = self._task.run, self._compiles.count, time.perf_counter()
-        for _ in range(self._number):
-            run()
-        if self._task.settle is not None:
-            self._task.settle()
-        self._seconds = max((time.perf_counter() - start) / self._number, 1e-9)
-        return self._seconds, self._number, self._compiles.count - count
+        found = sample(self._task, self._number, self._compiles)
+        self._seconds = found[0]
+        return found
 
     def result(self) -> Measurement | None:
         return summarise(samples) if (samples := self._samples or self._fallback) else None
 
 
+def sample(task: Task, number: int, compiles: monitoring.Compiles) -> tuple[float, int, int]:
+    """The seconds per call, the calls and the compiles."""
+    run, count, start = task.run, compiles.count, time.perf_counter()
+    for _ in range(number):
+        run()
+    if task.settle is not None:
+        task.settle()
+    return max((time.perf_counter() - start) / number, 1e-9), number, compiles.count - count
+
+
 def summarise(samples: Sequence[tuple[float, int, int]]) -> Measurement:
-    """Each sample has the seconds per call, the calls and the compiles."""
     seconds, calls, compiles = zip(*samples, strict=True)
     low, _, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
     return Measurement(statistics.median(seconds), high - low, sum(calls), sum(compiles) / sum(calls))

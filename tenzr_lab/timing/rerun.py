@@ -26,6 +26,8 @@ class Rerun(abc.ABC):
 
     _proof: purity.Proof | None = None
     _objection: str | None = None
+    is_impossible = False
+    """Whether the objection holds even with `force`."""
 
     def objection(self) -> str | None:
         """Why the code must not run again, as the end of "The code …". Ask after its real run."""
@@ -61,11 +63,12 @@ class CellRerun(Rerun):
         try:
             self._code = cell.compile(_module(map(_waiting, statements)), cell.file, "exec")
         except SyntaxError:
-            self._objection = "awaits"  # Any other syntax error stops the cell, and then nobody asks.
+            # Any other syntax error stops the cell, and then nobody asks.
+            self._objection, self.is_impossible = "awaits", True
             return
         self._assigned = purity.assigned_names(self._code)
         if self._assigned & imported.keys():
-            self._objection = "rebinds a name that it imports"
+            self._objection, self.is_impossible = "rebinds a name that it imports", True
         elif force:
             self._before = dict(cell.locals)
         else:

@@ -73,7 +73,7 @@ class Explorer:
         try:
             whole, *pictures = layout.svgs([draw(graph, self.links).source for graph in graphs])
         except TenzrError as error:
-            return Content(f"Not drawn: {error}. {call}).source has the DOT text.")
+            return Content(f"Not drawn: {error}. {call}).source has the DOT text.", is_failure=True)
         parts = []
         for (source, indices), picture in zip(lines.items(), pictures, strict=True):
             cut = f"The first {_PART_NODES} of its {len(indices):,} ops." if len(indices) > _PART_NODES else ""

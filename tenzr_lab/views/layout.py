@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tenzr_lab.errors import LimitError, TenzrError
 from tenzr_lab.units import clip
 
 TIMEOUT = 5.0
+_PAUSE = 120.0  # After a timeout. A hit must not wait again at once, but a busy moment is not for good.
+_retry_after: dict[int, float] = {}
 _WORKER = Path(__file__).with_name("layout_worker.py")
 # Half of Graphviz's SVG is of no use here, and its ids would clash between two graphs on one page.
 _SURPLUS = re.compile(
@@ -31,13 +34,17 @@ def svgs(sources: Sequence[str], timeout: float = TIMEOUT) -> Sequence[str]:
         LimitError: it took longer than `timeout` seconds.
         TenzrError: Graphviz failed.
     """
-    if (pictures := _svgs(tuple(sources), timeout)) is None:
-        raise LimitError(f"laying out the graph took over {timeout:g} s")
-    return pictures
+    key = hash((*sources, timeout))
+    if time.monotonic() >= _retry_after.get(key, 0.0):
+        try:
+            return _svgs(tuple(sources), timeout)
+        except subprocess.TimeoutExpired:
+            _retry_after[key] = time.monotonic() + _PAUSE
+    raise LimitError(f"laying out the graph took over {timeout:g} s")
 
 
 @functools.lru_cache(maxsize=48)
-def _svgs(sources: tuple[str, ...], timeout: float) -> list[str] | None:
+def _svgs(sources: tuple[str, ...], timeout: float) -> list[str]:
     # -P keeps this folder off the path, where its modules would shadow Python's own.
     commands = [([sys.executable, "-P", str(_WORKER)], "\0")]
     if (dot := shutil.which("dot")) is not None:
@@ -48,8 +55,6 @@ def _svgs(sources: tuple[str, ...], timeout: float) -> list[str] | None:
             done = subprocess.run(
                 command, input=separator.join(sources).encode(), capture_output=True, timeout=timeout, check=False
             )
-        except subprocess.TimeoutExpired:
-            return None
         except OSError as error:
             problem = str(error)
             continue

@@ -14,8 +14,6 @@ MAX_LINKS = 60
 
 class Link(NamedTuple):
     number: int
-    label: str
-    """Says in text what the tint says in colour."""
     rgba: str
     """Translucent, for any background."""
     hex: str
@@ -29,7 +27,7 @@ class Links:
         found = {place(source): source for source in _sources(ops, set())}
         self.total = len(found)
         self.sources = list(found.values())[:MAX_LINKS]
-        self._links = {place(source): _link(number, source) for number, source in enumerate(self.sources)}
+        self._links = {place(source): _link(number) for number, source in enumerate(self.sources)}
 
     def of(self, source: Source | None) -> Link | None:
         return self._links.get(place(source))
@@ -49,8 +47,8 @@ def label(source: Source) -> str:
     return f"line {source.line}" if source.function.startswith("<") else f"{clip(source.function, 10)}:{source.line}"
 
 
-def _link(number: int, source: Source) -> Link:
+def _link(number: int) -> Link:
     # Steps of the golden angle keep neighbouring lines far apart in hue.
     rgb = [round(255 * part) for part in colorsys.hls_to_rgb((0.58 + number * 0.382) % 1, 0.55, 0.85)]
     on_white = "".join(f"{round(255 - (255 - part) * 0.26):02x}" for part in rgb)
-    return Link(number, label(source), "rgba({},{},{},0.2)".format(*rgb), f"#{on_white}")
+    return Link(number, "rgba({},{},{},0.2)".format(*rgb), f"#{on_white}")

@@ -50,7 +50,9 @@ def rendered(view: View, medium: str, content: Callable[[], Content], render: Ca
         if key in _rendered:
             _rendered.move_to_end(key)
             return _rendered[key]
-    text = render(content())
+    text = render(made := content())
+    if not made.is_whole:
+        return text  # It may work next time.
     with _lock:
         _rendered[key] = text
         while len(_rendered) > _MAX_VIEWS or sum(map(len, _rendered.values())) > _MAX_CHARACTERS:

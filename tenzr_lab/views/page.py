@@ -48,6 +48,11 @@ class Content:
     is_graph: bool = False
     listing: Code | None = None
     parts: Sequence[Part] = ()
+    is_failure: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.is_failure and all(part.content.is_whole for part in self.parts)
 
 
 class Part(NamedTuple):

@@ -107,11 +107,15 @@ def _tiles(spread: Spread) -> list[dict[str, Any]]:
             "width": wide * _WIDTH,
             "height": high * _HEIGHT,
             "fill": "#d9d9d9" if len(flat) == 1 else _colour(min(ids)),
-            "label": units.clip(",".join(map(str, sorted(ids))), int(wide * _WIDTH / 7))
-            * (high * _HEIGHT >= 10 <= wide * _WIDTH),
+            "label": _label(ids, wide * _WIDTH, high * _HEIGHT),
         }
         for ((top, high), (left, wide)), ids in list(flat.items())[:_MAX_TILES]
     ]
+
+
+def _label(ids: Sequence[int], width: float, height: float) -> str:
+    fits = min(width, height) >= 10
+    return units.clip(",".join(map(str, sorted(ids))), int(width / 7)) if fits else ""
 
 
 def _colour(device: int) -> str:

@@ -72,14 +72,19 @@ def page(found: Findings) -> Page:
     untimed = ["This run was not timed."] if found.rows and not any(found.own_rows) else []
     if found.rows and found.executable is None:
         untimed.append(f"These rows are of {units.listing(sorted({row.compiler for row in found.rows}))}.")
+    summary, notes = list[str](), list(found.notes)
+    try:
+        summary = _summary(found)
+    except Exception as error:  # noqa: BLE001 (it reads the compiler's output, and must not cost the report)
+        notes.append(failure("summing up the executable", error))
     explorer = None if found.program is None else Explorer(found.program, found.executable)
     return Page(
         status="" if found.lookup is None else "HIT" if found.lookup.hit else "MISS",
         headline=_headline(found),
-        summary=[*_summary(found), *filter(None, [compiles.summary(found.compiles)])],
+        summary=[*summary, *filter(None, [compiles.summary(found.compiles)])],
         timings=timings.table(found.rows),
         footnotes=[*timings.footnotes(found.rows), *untimed],
-        notes=found.notes,
+        notes=notes,
         views=[] if explorer is None else _views(found, explorer),
         link_count=0 if explorer is None else len(explorer.links.sources),
     )
@@ -161,7 +166,8 @@ def _views(found: Findings, explorer: Explorer) -> list[View]:
         drawn = functools.partial(_guarded, "Plot", lambda: _plot(found.swept))
         views.insert(0, View("plot", "Plot", True, drawn, lambda: Content("tz.plot(report.timings) draws it.")))
     if (ran := found.op_by_op) is not None and executable is not None and (lookup := found.lookup) is not None:
-        views.insert(0, View("eager", "Op by op", True, lambda: cache.op_by_op(ran, executable, lookup)))
+        shown = view("eager", "Op by op", lambda: cache.op_by_op(ran, executable, lookup))
+        views.insert(0, dataclasses.replace(shown, is_open=True))
     return views
 
 
@@ -170,7 +176,7 @@ def _guarded(title: str, content: Callable[[], Content]) -> Content:
         return content()
     except Exception as error:  # noqa: BLE001 (one view's failure must cost neither the report nor the cell)
         note = failure(f"showing the {title} view", error)
-        return Content(str(note), note.traceback)
+        return Content(str(note), note.traceback, is_failure=True)
 
 
 def _plot(rows: Sequence[Row]) -> Content:

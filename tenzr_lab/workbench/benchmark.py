@@ -132,7 +132,7 @@ def _objection(contender: Contender, options: Options) -> str | None:
     if rerun is None:
         return "a block cannot run again"
     if (reason := rerun.objection()) is not None:
-        return f"the code {reason}" + ("" if options.time else "; --time runs it anyway")
+        return f"the code {reason}" + ("" if options.time or rerun.is_impossible else "; --time runs it anyway")
     if options.time:
         return None
     if record.partial is not None:
@@ -161,7 +161,7 @@ def _row(
         jit_s=jit.median,
         speedup=eager.median / jit.median if is_comparable else math.nan,
         compile_s=compiling,
-        break_even=gain if math.isnan(gain) else float(math.ceil(compiling / gain)) if gain > 0 else math.inf,
+        break_even=_break_even(compiling, gain),
         max_abs_diff=contender.max_abs_diff,
         eager_method="python" if objection is None else "replay",
         compiler=executable.compiler,
@@ -184,6 +184,13 @@ def _row(
         remark=" ".join((*_remarks(record, options, objection, jit, eager, is_comparable), *copies)),
         key=executable.key,
     )
+
+
+def _break_even(compiling: float, gain: float) -> float:
+    """The calls after which the gain on each has paid for the compile."""
+    if math.isnan(gain):
+        return math.nan
+    return float(math.ceil(compiling / gain)) if gain > 0 else math.inf
 
 
 def _is_mostly_python(record: Record, jit: Measurement, eager: Measurement) -> bool:

@@ -1,7 +1,7 @@
 """`tz.jit`: `jax.jit` through the visible cache."""
 
+import collections
 import functools
-import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -19,8 +19,8 @@ from tenzr_lab.compat import arrays, dispatch, observing, settings
 from tenzr_lab.compilers import job
 from tenzr_lab.compilers.protocol import Options
 from tenzr_lab.errors import InvalidProgramError
-from tenzr_lab.program.ir import type_text
 
+_MAX_DESCRIBED = 1000
 _WARM = Lookup(True, "program", "a warm call")
 
 
@@ -95,16 +95,26 @@ class Jitted:
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> tuple[dict[None, Any], Any]:
         if observing.under_transformation() or dispatch.wants_plain_jit():
             return {None: self._plain(*args, **kwargs)}, None
+        if self._compiler.name != "xla" or observing.is_observed():
+            # These calls all come this way, and only XLA's executables take long to load.
+            return self._call_through_the_cache(args, kwargs, "")
         with self._ledger.disk.expecting(lambda: self._describe(args, kwargs)) as guess:
             return self._call_through_the_cache(args, kwargs, guess)
 
     def _describe(self, *arguments: Any) -> str:
         # Not by flattening, which would run the user's pytree rules once more than `jax.jit` does.
-        values = list(arguments)
-        for value in itertools.islice(values, 1000):
-            values += () if arrays.is_device_array(value) else (child for _, child in names.children(value))
-        shapes = [type_text(value.aval) for value in values if arrays.is_device_array(value)]
-        return f"{self._compiler.revision()} {self._options} {tracing.origin(self.__wrapped__)} {shapes}"
+        queue, parts = collections.deque(arguments), list[object]()
+        for _ in range(_MAX_DESCRIBED):
+            if not queue:
+                break
+            value = queue.popleft()
+            if arrays.is_device_array(value) or arrays.is_host_array(value):
+                parts.append((value.shape, str(value.dtype)))
+            elif type(value) in (bool, int, str):
+                parts.append(value)
+            else:
+                queue.extend(child for _, child in names.children(value, scalars=True))
+        return f"{self._compiler.revision()} {self._options} {tracing.origin(self.__wrapped__)} {parts}"
 
     def _call_through_the_cache(self, args: Any, kwargs: Any, guess: str) -> tuple[dict[None, Any], Any]:
         invocation = dispatch.invocation(self._plain, args, kwargs)
@@ -133,7 +143,7 @@ class Jitted:
         circumstances = (*map(arrays.placement, invocation.arguments), settings.current())
         if circumstances not in known:
             program, kept = tracing.program_of_invocation(invocation)
-            options = {**dict(invocation.call.params["compiler_options_kvs"]), **self._options}
+            options = {**invocation.compiler_options, **self._options}
             origin = tracing.origin(self.__wrapped__)
             known[circumstances] = Request(program, self._compiler, options, self._name, origin, guess=guess), kept
         return known[circumstances]

@@ -54,7 +54,6 @@ def parse(given: Mapping[str, Any], known: Iterable[str]) -> Options:
         if name not in known:
             raise TypeError(f"there is no option {name!r}; {suggestion(name, known)}")
     values = {name: _CHECKS[name](value) for name, value in given.items() if value is not None}
-    values["options"] = {**values.get("options", {}), **values.pop("option", {})}
     if values.pop("no_time", False):
         if values.get("time"):
             raise ValueError("time and no-time contradict each other; give one of them")
@@ -124,7 +123,6 @@ _CHECKS: dict[str, Any] = {
     "budget": duration,
     "compiler": targets.find_compilers,
     "options": targets.read_options,
-    "option": targets.read_options,
 }
 CELL_OPTIONS = tuple(_CHECKS)
 FUNCTION_OPTIONS = tuple(name for name in _CHECKS if name not in ("only", "max_ops"))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.notes import Note
+from tenzr_lab.analysis.notes import Note, blocking
 from tenzr_lab.capture.tracing import function_name
 from tenzr_lab.compat import settings
 from tenzr_lab.timing import table
@@ -110,7 +110,7 @@ def _at(
         subject = dataclasses.replace(subject, name=name)
         for index, target in enumerate(options.targets):
             if (contender := assess(record, subject, options, target, notes)[1]) is None:
-                rows[name, index] = Row(error=str(notes[-1]))
+                rows[name, index] = Row(error=str(blocking(notes)))
             else:
                 contenders[name, index] = contender
     # All in one measurement, so that the variants take turns and a busy moment favours none of them.

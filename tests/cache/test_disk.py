@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -245,3 +246,14 @@ def test_what_is_loaded_while_tracing_is_used_only_under_its_key(tmp_path, monke
     )
     assert call(factor) == ([factor] * 2, level)
     assert loads == ["_fetch"]
+
+
+def test_a_program_that_no_other_process_could_find_leaves_no_files(tmp_path):
+    mine = jax.extend.core.Primitive("mine")
+    mine.def_abstract_eval(lambda aval: aval)
+    jax.interpreters.mlir.register_lowering(mine, lambda _, operand: [operand])
+    cache = tz.Cache(directory=tmp_path)
+    for _ in range(3):
+        tz.compile(tz.trace(jax.jit(lambda v: mine.bind(v) * 2), jnp.ones(2)), cache=cache)
+    assert (cache.stats().compiles, list(tmp_path.iterdir())) == (1, [])
+    assert "no other process" in cache.entries().disk[0]

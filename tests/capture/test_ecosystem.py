@@ -25,6 +25,7 @@ CASES = {
     "old ref": ("r = jax.new_ref(x)", "r[0] += x[1]\ny = r[:2]"),
     "ref in jit": ("r = jax.new_ref(x)\n@jax.jit\ndef bump(v):\n    r[...] += v\n    return r[0]", "y = bump(x) + bump(x)"),
     "ref argument": ("r = jax.new_ref(0.0)\n@jax.jit\ndef bump(ref, v):\n    ref[...] += v.sum()", "bump(r, x)\ny = r[...]"),
+    "unused ref": ("r = jax.new_ref(x)\nf = jax.jit(lambda ref, v: v * 2)", "y = f(r, x)"),
     "checkify": ("from jax.experimental import checkify\nf = checkify.checkify(jnp.log, checkify.float_checks)", "error, y = f(x - 2)\nprint(error.get())"),
     "sparse": ("from jax.experimental import sparse\nm = sparse.BCOO.fromdense(jnp.eye(4))", "y = (m * 2) @ x"),
     "pallas": (PALLAS, "y = pl.pallas_call(kernel, jax.ShapeDtypeStruct((4,), 'float32'), interpret=True)(x)"),

@@ -113,7 +113,7 @@ def test_names_stay_text():
 
 
 def test_closing_unsubscribes_and_frees_the_widgets(cache):
-    registry = vars(ipywidgets.widgets.widget).get("_instances") or ipywidgets.Widget.widgets
+    registry = ipywidgets.Widget.widgets if ipywidgets.__version__ < "8" else ipywidgets.widgets.widget._instances
     before, inspector = len(registry), tz.CacheInspector()
     assert len(ledger_of(cache).listeners) == 1
     inspector.close()

@@ -127,3 +127,14 @@ def test_a_hit_draws_nothing_again_unless_its_names_or_lines_differ(nb, monkeypa
         (cell + " # why", "# why"),
     ):
         assert shown not in first and shown in nb.tenzr(edited).to_html()
+
+
+def test_a_view_that_failed_is_tried_again(nb, monkeypatch):
+    from tenzr_lab.views import layout
+
+    report = nb.tenzr("y = jnp.cos(x) * 43")
+    with monkeypatch.context() as broken:
+        broken.setenv("PATH", "")
+        broken.setattr(layout, "_WORKER", "missing.py")
+        assert "Not drawn" in report.to_html()
+    assert "Not drawn" not in report.to_html()
