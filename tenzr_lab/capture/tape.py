@@ -223,7 +223,7 @@ class Tape:
         for ref, array in self.shadows.items():
             names.alias(array, ref)
         self.iteration_names = {r.value: name for r, array in self.liveness.alive() if (name := names.of(array))}
-        self.partial = "the program is one iteration of a loop"
+        self.partial = "your code runs the whole loop"
         self.stop()
 
     def release(self) -> None:

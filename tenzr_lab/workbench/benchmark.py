@@ -202,7 +202,7 @@ def _is_mostly_python(record: Record, jit: Measurement, eager: Measurement) -> b
 def _remarks(
     record: Record, options: Options, objection: str | None, jit: Measurement, eager: Measurement, is_comparable: bool
 ) -> list[str]:
-    remarks = ["The program is one iteration of the loop, and so is what its times cover."] * record.is_iteration
+    remarks = ["Both times are for one iteration of the loop."] * record.is_iteration
     if not eager.runs:
         return [*remarks, f"Eager did not fit in {units.seconds(options.budget)}; raise --budget."]
     if record.is_iteration and objection is None:

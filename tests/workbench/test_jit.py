@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,7 +30,7 @@ def method(jit):
         def __init__(self, by):
             self.by = by
 
-        @jit(static_argnums=0)
+        @functools.partial(jit, static_argnums=0)
         def apply(self, v):
             return v * self.by
 
