@@ -76,5 +76,7 @@ def run(_: Notebook) -> Iterator[Result]:
     print(f"{CELLS:,} cells took {time.perf_counter() - start:.0f} s. Each figure is the growth over the second half.")
     for what in censuses[0]:
         series = " → ".join(f"{census[what]:.0f}" for census in censuses)
-        allowed = 0.05 * censuses[1][what] if what == "megabytes" else 0
-        yield Result(f"Endurance: {what}", censuses[-1][what] - censuses[1][what], round(allowed), "", detail=series)
+        # The kernel opens a pipe for each thread that sends a message, and closes it some seconds later.
+        allowed = {"megabytes": 0.05 * censuses[1][what], "open files": 32}.get(what, 0)
+        growth = censuses[-1][what] - max(census[what] for census in censuses[:2])
+        yield Result(f"Endurance: {what}", growth, round(allowed), "", detail=series)

@@ -16,7 +16,7 @@ from tenzr_lab.capture.tape import Tape
 from tenzr_lab.compat import arrays
 from tenzr_lab.program.ir import Value, needed_for
 from tenzr_lab.program.program import assemble
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Source, line_in
 from tenzr_lab.program.text import distinct
 
 
@@ -48,9 +48,9 @@ def finish(
         chosen = chosen or everything
     if not chosen:
         if not gaps:
-            gaps.append(
-                Gap("unrecorded", None, "array operations ran, but none of their results was kept or shown; assign one")
-            )
+            line = next((line_in(result.place.stack, None) for result in tape.liveness.results), None)
+            message = "array operations ran, but none of their results was kept or shown; assign one"
+            gaps.append(Gap("unrecorded", line, message))
         return Record(None, gaps)
 
     tape.build()

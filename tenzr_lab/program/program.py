@@ -15,6 +15,7 @@ from tenzr_lab.program import key, sites, text
 from tenzr_lab.program.builder import name_values
 from tenzr_lab.program.evaluate import Evaluator
 from tenzr_lab.program.ir import Atom, Op, Value, needed_for
+from tenzr_lab.units import listing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,8 +146,8 @@ def lower(program: Program) -> Lowering:
 def _refusal(program: Program, error: Exception) -> str:
     placed = {text.devices(value.placement): value.name for value in program.inputs if value.placement is not None}
     if len(placed) > 1 and "incompatible devices" in str(error):
-        where = " and ".join(f"{name} is on {devices}" for devices, name in placed.items())
+        where = listing([f"{name} is on {devices}" for devices, name in placed.items()], 3, " and ")
         return f"one XLA program runs on one set of devices, but {where}"
     if "incompatible devices" in str(error):
         return "one XLA program runs on one set of devices, but these ops use several sets or meshes"
-    return f"JAX cannot stage the ops as one program: {first_line(error)}"
+    return f"JAX cannot stage the ops as one program ({type(error).__name__}: {first_line(error)})"

@@ -141,7 +141,9 @@ def devices(sharding: jax.sharding.Sharding) -> str:
     mesh = getattr(sharding, "mesh", None)
     if isinstance(mesh, jax.sharding.AbstractMesh):
         return str(mesh)
-    members = sorted(sharding.device_set, key=lambda d: d.id) if mesh is None else mesh.devices.flat
+    members = sorted(sharding.device_set, key=lambda d: d.id) if mesh is None else list(mesh.devices.flat)
+    if len(members) > 2 and [device.id for device in members] == [*range(members[0].id, members[-1].id + 1)]:
+        return f"{members[0].platform}:{members[0].id}–{members[-1].id}"
     return listing([f"{device.platform}:{device.id}" for device in members], 8)
 
 
