@@ -132,7 +132,7 @@ def _from_stablehlo(ledger: Ledger, request: Request) -> tuple[Entry, Lookup]:
         on_disk = "memory only: it has a primitive or an object that no other process could recognise"
     entry = _entry(request, stored, "", on_disk)
     assert entry.outline is not None
-    entry.reason = reasons.explain(entry.outline, earlier) if eviction is None else f"evicted earlier: {eviction}"
+    entry.reason = reasons.explain(entry.outline(), earlier) if eviction is None else f"evicted earlier: {eviction}"
     with ledger.lock:
         ledger.stores[domain].compiles += 1
         ledger.stores[domain].compile_seconds += stored.compile_seconds
@@ -164,7 +164,8 @@ def _entry(request: Request, stored: disk.Stored, reason: str, on_disk: str) -> 
     )
     aliases = [] if stored.module_key is None else [stored.module_key]
     if isinstance(program, Handwritten):
-        shape = outline(program, "text", {**request.compiling, "the StableHLO": digest(program.module.text)[:8]})
+        covered = {**request.compiling, "the StableHLO": digest(program.module.text)[:8]}
+        shape = functools.cache(functools.partial(outline, program, "text", covered))
         return Entry(request.key, executable, request.name, reason, None, shape, aliases, on_disk)
-    shape = outline(program, request.origin, request.compiling)
+    shape = functools.cache(functools.partial(outline, program, request.origin, request.compiling))
     return Entry(request.key, executable, request.name, reason, program, shape, aliases, on_disk)

@@ -7,6 +7,7 @@ import dataclasses
 import time
 import weakref
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from typing import Protocol
 
 from tenzr_lab.cache.outline import Outline
@@ -46,7 +47,8 @@ class Entry:
     name: str
     reason: str
     program: Program | None = None
-    outline: Outline | None = None
+    outline: Callable[[], Outline] | None = None
+    """Made when a miss first needs it."""
     aliases: list[str] = dataclasses.field(default_factory=list)
     """Its StableHLO's key, then the keys of other programs that lower to the same."""
     on_disk: str = "off"
@@ -125,7 +127,7 @@ class Store:
         while len(self._evicted) > _REMEMBERED_KEYS:
             self._evicted.popitem(last=False)
         if entry.outline is not None:
-            self._past.append(entry.outline)
+            self._past.append(entry.outline())
         return entry, cause
 
     def emptied(self) -> "Store":
@@ -149,4 +151,4 @@ class Store:
 
     def outlines(self) -> list[Outline]:
         """Of evicted entries, then of present ones; the most recently used comes last."""
-        return [*self._past, *(entry.outline for entry in self.entries.values() if entry.outline is not None)]
+        return [*self._past, *(entry.outline() for entry in self.entries.values() if entry.outline is not None)]

@@ -10,7 +10,7 @@ from typing import Any
 from tenzr_lab.capture import names
 from tenzr_lab.capture.advice import Advice
 from tenzr_lab.capture.interrupts import redelivering_interrupts
-from tenzr_lab.capture.kinds import kind_of
+from tenzr_lab.capture.kinds import CallKind, kind_of
 from tenzr_lab.capture.liveness import watching_the_collector
 from tenzr_lab.capture.loops import FOLD_FROM, Loop, LoopFinder
 from tenzr_lab.capture.record import Gap
@@ -50,6 +50,7 @@ class Recorder:
         self._iteration: _Iteration | None = None
         self._roots: set[FrameType] = set()
         self._calls_past_limit = 0
+        self._latest: tuple[Call, CallKind] | None = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -71,6 +72,7 @@ class Recorder:
         start = time.perf_counter()
         try:
             site, kind = frames.new_call_site(self._roots), kind_of(call)
+            self._latest = call, kind
             if (loop := self._loops.advance(call, kind, args, site)) is not None:
                 self._went_round(loop)
             elif site is not None and self._iteration is not None and not self._iteration.loop.contains(site):
@@ -89,8 +91,10 @@ class Recorder:
     def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
         start = time.perf_counter()
         try:
+            kind = self._latest[1] if self._latest is not None and self._latest[0] is call else kind_of(call)
+            self._latest = None
             for tape in self._running():
-                tape.executed(call, args, results)
+                tape.executed(call, kind, args, results)
         except Exception as error:  # noqa: BLE001 (as above)
             self._fail(error)
         self.warm_seconds -= time.perf_counter() - start

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tenzr_lab.capture.inputs import MAX_RETAINED_BYTES, Inputs, TooMuchRetained
-from tenzr_lab.capture.kinds import kind_of
+from tenzr_lab.capture.kinds import CallKind
 from tenzr_lab.capture.liveness import Liveness
 from tenzr_lab.capture.names import Names
 from tenzr_lab.capture.record import Gap, Kind
@@ -60,10 +60,11 @@ class Tape:
                 self.shadows.set(ref, copy := refs.content(ref))
                 self._names.alias(copy, ref)
 
-    def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+    def executed(self, call: Call, kind: CallKind, args: Sequence[Any], results: Sequence[Any]) -> None:
         try:
-            if kind_of(call).is_plain and all(map(_is_array, (*args, *results))):
-                self._add(call, freezing.freeze_call(call, mute=True), args, results)
+            if kind.is_plain and all(map(_is_array, (*args, *results))):
+                has_body = call.primitive.name == "jit"
+                self._add(call, freezing.freeze_call(call, mute=True) if has_body else call, args, results)
             elif touched := refs.involved(call, args):
                 self._record_on_refs(call, args, results, touched)
             elif call.primitive is not refs.NEW:

@@ -9,7 +9,6 @@ from jax._src import core
 
 from tenzr_lab.compat.arrays import host_copy, is_host_array
 from tenzr_lab.compat.jaxprs import (
-    PER_OPERAND,
     PRINTS,
     Call,
     ClosedJaxpr,
@@ -44,6 +43,9 @@ def freeze(jaxpr: Jaxpr, *, mute: bool) -> Jaxpr:
 
 
 def freeze_call(call: Call, *, mute: bool) -> Call:
+    if call.primitive.name == "jit":  # The usual case, with one body in a known place.
+        frozen = freeze(call.params["jaxpr"], mute=mute)
+        return call if frozen is call.params["jaxpr"] else call._replace(params={**call.params, "jaxpr": frozen})
     params = _map_nested(call.params, lambda jaxpr: freeze(jaxpr, mute=mute))
     return call if params is call.params else call._replace(params=params)
 
@@ -107,7 +109,7 @@ def _map_nested(params: Mapping[str, Any], change: Callable[[Jaxpr], Jaxpr]) -> 
         if is_jaxpr(value):
             if (new := change(value)) is not value:
                 changed[name] = new
-        elif name not in PER_OPERAND and isinstance(value, tuple) and any(map(is_jaxpr, value)):
+        elif isinstance(value, tuple) and any(map(is_jaxpr, value)):
             items = [change(item) if is_jaxpr(item) else item for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 changed[name] = getattr(value, "_make", tuple)(items)

@@ -5,7 +5,7 @@ In jax 0.10 a `ClosedJaxpr` pairs a `Jaxpr` with its constants; in 0.12 they are
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax._src import config, core, xla_metadata_lib
@@ -31,8 +31,6 @@ _INTERNAL_EFFECTS = {
     "ReadEffect",
     "WriteEffect",
 }
-# Long tuples that hold no jaxpr.
-PER_OPERAND = {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"}
 _TRANSPARENT = {"custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"}
 
 
@@ -127,13 +125,17 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequen
     return core.eval_jaxpr(opened(jaxpr), consts, *args)
 
 
-def nested(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
+def nested(params: Mapping[str, Any]) -> list[Jaxpr]:
     """The jaxprs among a primitive's parameters."""
-    for name, value in params.items():
+    if "in_layouts" in params and "jaxpr" in params:  # Of `jit`, whose other parameters are long tuples.
+        return [params["jaxpr"]]
+    found = []
+    for value in params.values():
         if isinstance(value, _JAXPRS):
-            yield value
-        elif name not in PER_OPERAND and isinstance(value, tuple):
-            yield from (item for item in value if isinstance(item, _JAXPRS))
+            found.append(value)
+        elif isinstance(value, tuple):
+            found += [item for item in value if isinstance(item, _JAXPRS)]
+    return found
 
 
 def inlined(call: Call) -> Jaxpr | None:
@@ -152,7 +154,7 @@ def inlined(call: Call) -> Jaxpr | None:
 
 def is_simple(call: Call) -> bool:
     """Whether a primitive surely has no body and no effect, and leaves its operands alone."""
-    return _has_no_effect(call.primitive) and not any(True for _ in nested(call.params)) and not donates(call)
+    return _has_no_effect(call.primitive) and not nested(call.params) and not donates(call)
 
 
 def is_self_contained(jaxpr: Jaxpr) -> bool:
@@ -168,7 +170,7 @@ def reaches_outside(call: Call, avals: Sequence[Any]) -> bool:
     """Whether the primitive itself, not one nested in it, calls Python or has an effect."""
     if call.primitive.name in _CALLBACKS:
         return True
-    if _has_no_effect(call.primitive) or any(True for _ in nested(call.params)):
+    if _has_no_effect(call.primitive) or nested(call.params):
         return False
     try:
         return has_outside_effect(call.primitive.abstract_eval(*avals, **call.params)[1])
@@ -180,7 +182,7 @@ def equation_reaches_outside(equation: Any) -> bool:
     """`reaches_outside`, for a primitive that has been staged."""
     if equation.primitive.name in _CALLBACKS:
         return True
-    return has_outside_effect(equation.effects) and not any(True for _ in nested(equation.params))
+    return has_outside_effect(equation.effects) and not nested(equation.params)
 
 
 def has_outside_effect(effects: Any) -> bool:

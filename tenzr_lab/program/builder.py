@@ -72,10 +72,11 @@ _digests: dict[object, tuple[str, bool]] = {}
 _MAX_DIGESTS = 4096
 
 
-def _is_said_by_repr(value: Any) -> bool:
+def _is_said_by_equality(value: Any) -> bool:
+    """Given its type. Inside a tuple, `1 == True` would not do."""
     kind = type(value)
     if kind is tuple:
-        return all(map(_is_said_by_repr, value))
+        return all(type(item) is int or (type(item) is tuple and _is_said_by_equality(item)) for item in value)
     return value is None or kind is int or kind is bool or isinstance(value, np.dtype)
 
 
@@ -87,15 +88,16 @@ def _digest(primitive: str, call: Call) -> tuple[str, bool]:
 
 
 def _operator(call: Call, has_effect: bool) -> Operator:
-    primitive, bodies = describe.describe_primitive(call.primitive), tuple(map(body_of, jaxprs.nested(call.params)))
-    if all(map(_is_said_by_repr, call.params.values())):
-        memo = primitive, repr(call.params), call.context
+    primitive, values = describe.describe_primitive(call.primitive), call.params.values()
+    if all(map(_is_said_by_equality, values)):
+        # The types come first, since a dtype takes None for float64.
+        bodies, memo = tuple[Body, ...](), (primitive, *map(type, values), *call.params, *values, call.context)
         if (found := _digests.get(memo)) is None:
             if len(_digests) > _MAX_DIGESTS:
                 _digests.clear()
             found = _digests[memo] = _digest(primitive, call)
     else:
-        found = _digest(primitive, call)
+        bodies, found = tuple(map(body_of, jaxprs.nested(call.params))), _digest(primitive, call)
     effects = {effect for body in bodies for op in body.ops for effect in op.operator.effects}
     if has_effect:
         effects.add(call.primitive.name)

@@ -112,7 +112,7 @@ def attributes(op: Op) -> dict[str, str]:
     return {
         name: clip(_plain(value), 60)
         for name, value in params.items()
-        if name not in _UNSHOWN and not _is_blank(value) and not any(True for _ in jaxprs.nested({name: value}))
+        if name not in _UNSHOWN and not _is_blank(value) and not jaxprs.nested({name: value})
     }
 
 
