@@ -17,7 +17,7 @@ from unittest import mock
 
 from benchmarks.harness import Notebook, Result
 from tenzr_lab.advice import search
-from tenzr_lab.analysis import hlo
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.views import graph, render
 
 FLAGS = "%%tenzr --no-time --compile-budget off --budget 100ms --max-ops 10000 --show profile,memory,numerics\n"
@@ -42,8 +42,8 @@ STEPS = {
     "comparison and NaN search": ("analysis.numerics.checks:compare",),
     "lost digits": ("analysis.numerics.losses:lost_digits",),
     "advice": ("advice.search:advise",),
-    "hotspots": ("analysis.profile:measure",),
-    "memory": ("analysis.memory:analyse",),
+    "hotspots": ("analysis.costs.profile:measure",),
+    "memory": ("analysis.costs.memory:analyse",),
     "explorer and other views": ("views.render:as_html",),
 }
 ROUNDS = 3

@@ -11,7 +11,8 @@ import pytest
 from IPython.core.error import UsageError
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import fusion, graph, hlo, listing
+from tenzr_lab.analysis.explorer import fusion, graph
+from tenzr_lab.analysis.stages import hlo, listing
 from tenzr_lab.cache import fileformat
 from tenzr_lab.notebook import flags
 from tenzr_lab.pipeline import grid

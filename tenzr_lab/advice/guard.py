@@ -16,7 +16,7 @@ import numpy as np
 
 from tenzr_lab import interrupts, units
 from tenzr_lab.advice.scopes import guess_seconds
-from tenzr_lab.analysis import counts
+from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.numerics import ops, rounding
 from tenzr_lab.compat import arrays, bodies, capping, jaxprs, observing, settings
 from tenzr_lab.compat.jaxprs import Call

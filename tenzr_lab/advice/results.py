@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from tenzr_lab import units
-from tenzr_lab.analysis import agreement
+from tenzr_lab.analysis.numerics import agreement
 from tenzr_lab.compat import arrays
 from tenzr_lab.introspect import objects
 from tenzr_lab.program.ir import type_text

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from tenzr_lab.analysis.findings import Findings
-from tenzr_lab.analysis.listing import source_lines
-from tenzr_lab.analysis.summary import is_cells_file
+from tenzr_lab.analysis.stages.listing import source_lines
+from tenzr_lab.analysis.summaries.summary import is_cells_file
 from tenzr_lab.compat.sources import is_user_file
 from tenzr_lab.notes import Note
 

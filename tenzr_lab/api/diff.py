@@ -4,10 +4,10 @@ import dataclasses
 import os
 
 from tenzr_lab import units
-from tenzr_lab.analysis import compare, redaction, summary
 from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.summary import Summary
-from tenzr_lab.analysis.totals import CountedPart
+from tenzr_lab.analysis.summaries import compare, redaction, summary
+from tenzr_lab.analysis.summaries.summary import Summary
+from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.api.functions import compile
 from tenzr_lab.api.report import Report, variable_of
 from tenzr_lab.errors import InvalidProgramError

@@ -13,9 +13,10 @@ import msgspec
 
 from tenzr_lab import units
 from tenzr_lab.advice.notes import Advice
-from tenzr_lab.analysis import account, hotspots, summary
-from tenzr_lab.analysis.counts import Counts
-from tenzr_lab.analysis.totals import CountedPart
+from tenzr_lab.analysis.costs import account, hotspots
+from tenzr_lab.analysis.costs.counts import Counts
+from tenzr_lab.analysis.summaries import summary
+from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.api import saved
 from tenzr_lab.api.report import Report, findings_of
 from tenzr_lab.cache.store import Lookup

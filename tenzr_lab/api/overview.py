@@ -4,8 +4,8 @@ import difflib
 from typing import Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis import totals
-from tenzr_lab.analysis.account import by_phase
+from tenzr_lab.analysis.costs.account import by_phase
+from tenzr_lab.analysis.summaries import totals
 from tenzr_lab.api.saved import File, SavedNote, SavedReport
 
 _FIGURES = ("ops", "kernels", "collectives", "flops", "traffic_bytes", "peak_bytes")

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tenzr_lab.analysis import redaction
-from tenzr_lab.analysis.redaction import Redactor
+from tenzr_lab.analysis.summaries import redaction
+from tenzr_lab.analysis.summaries.redaction import Redactor
 from tenzr_lab.api.saved import File, SavedNote, SavedReport, SavedTable
 from tenzr_lab.views import explorer
 from tenzr_lab.views.stored import Piece, StoredContent, StoredPage, StoredTable, StoredView

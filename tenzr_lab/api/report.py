@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from tenzr_lab import files
 from tenzr_lab.advice.notes import Advice
 from tenzr_lab.advice.patch import Patch
-from tenzr_lab.analysis.counts import Counts, counts
+from tenzr_lab.analysis.costs.counts import Counts, counts
 from tenzr_lab.analysis.findings import Findings
-from tenzr_lab.analysis.listing import source_lines
+from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.cache.store import Lookup
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.errors import InvalidProgramError, TenzrError
@@ -28,8 +28,8 @@ from tenzr_lab.views.sharding import to_frame
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tenzr_lab.analysis.compare import Pass
-    from tenzr_lab.analysis.memory import Memory
+    from tenzr_lab.analysis.costs.memory import Memory
+    from tenzr_lab.analysis.summaries.compare import Pass
     from tenzr_lab.api.saved import File
     from tenzr_lab.views.graph import Graph
     from tenzr_lab.views.page import Page
@@ -201,7 +201,7 @@ class Report:
         Raises:
             InvalidProgramError: this report did not get as far as that stage.
         """
-        from tenzr_lab.analysis import graph
+        from tenzr_lab.analysis.explorer import graph
         from tenzr_lab.views.graph import draw
         from tenzr_lab.views.page import Links
 
@@ -229,7 +229,7 @@ class Report:
         Raises:
             InvalidProgramError: nothing was compiled, or the compiler or the device has no such code.
         """
-        from tenzr_lab.analysis import code
+        from tenzr_lab.analysis.explorer import code
 
         stage, found = code.stage_named(stage), self._findings
         parts = [found.main] if found.main is not None else []

@@ -14,10 +14,11 @@ import msgspec
 
 from tenzr_lab import units
 from tenzr_lab.advice.notes import Advice
-from tenzr_lab.analysis import places, summary
+from tenzr_lab.analysis import places
 from tenzr_lab.analysis.findings import Findings
-from tenzr_lab.analysis.summary import Summary
-from tenzr_lab.analysis.totals import CountedPart
+from tenzr_lab.analysis.summaries import summary
+from tenzr_lab.analysis.summaries.summary import Summary
+from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.cache.store import Lookup
 from tenzr_lab.errors import LimitError, ReportFileError
 from tenzr_lab.notes import Note

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.numerics import checks
+from tenzr_lab.analysis.numerics import agreement, checks
 from tenzr_lab.api.functions import capture
 from tenzr_lab.capture.tracing import function_name
 from tenzr_lab.compat import settings

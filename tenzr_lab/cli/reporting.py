@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tenzr_lab import files, notes, units
-from tenzr_lab.analysis.account import RECORDING, AccountRow
+from tenzr_lab.analysis.costs.account import RECORDING, AccountRow
 from tenzr_lab.analysis.findings import Script
 from tenzr_lab.api.load import load
 from tenzr_lab.api.report import Report, publish

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tenzr_lab.analysis import account, samples, waits
-from tenzr_lab.analysis.account import EARLIER_WORK, RECORDING, Account, AccountRow, Key, Phase, PhaseSpan
+from tenzr_lab.analysis.costs import account, samples, waits
+from tenzr_lab.analysis.costs.account import EARLIER_WORK, RECORDING, Account, AccountRow, Key, Phase, PhaseSpan
+from tenzr_lab.analysis.costs.samples import LOOP_BACKLOG, Observation, SeenCall, SeenLoop, Step
 from tenzr_lab.analysis.findings import Findings
-from tenzr_lab.analysis.samples import LOOP_BACKLOG, Observation, SeenCall, SeenLoop, Step
 from tenzr_lab.capture import lifetimes, turns
 from tenzr_lab.capture.loops import Loop, jitted_functions, kind_of
 from tenzr_lab.capture.parts import CellSection, FoldedLoop

@@ -60,13 +60,21 @@ class Analysis:
 _NOT_REPEATED = "the call was not repeated, and its own run did not give this; --budget and --show numerics allow more"
 _OF_STAGES = functools.partial(Analysis, is_linked=True, is_static=True)
 TABLE = (
-    Analysis("source", "Source", "program", "analysis.source:blocks", "views.explorer:source", is_linked=True),
-    _OF_STAGES("program", "Program", "program", "analysis.listing:program_listing", "views.explorer:listing"),
-    _OF_STAGES("graph", "Graph", "program", "analysis.graph:graphs", "views.graph:content"),
-    _OF_STAGES("stablehlo", "StableHLO", "stablehlo", "analysis.listing:stablehlo_listing", "views.explorer:listing"),
-    _OF_STAGES("hlo", "Optimised HLO", "hlo", "analysis.listing:hlo_listing", "views.explorer:listing"),
+    Analysis("source", "Source", "program", "analysis.stages.source:blocks", "views.explorer:source", is_linked=True),
+    _OF_STAGES("program", "Program", "program", "analysis.stages.listing:program_listing", "views.explorer:listing"),
+    _OF_STAGES("graph", "Graph", "program", "analysis.explorer.graph:graphs", "views.graph:content"),
+    _OF_STAGES(
+        "stablehlo", "StableHLO", "stablehlo", "analysis.stages.listing:stablehlo_listing", "views.explorer:listing"
+    ),
+    _OF_STAGES("hlo", "Optimised HLO", "hlo", "analysis.stages.listing:hlo_listing", "views.explorer:listing"),
     Analysis(
-        "eager", "Op by op", "a run", "analysis.opbyop:run_op_by_op", "views.cache:op_by_op", "when asked", opens=True
+        "eager",
+        "Op by op",
+        "a run",
+        "analysis.numerics.opbyop:run_op_by_op",
+        "views.cache:op_by_op",
+        "when asked",
+        opens=True,
     ),
     Analysis(
         "targets",
@@ -90,7 +98,7 @@ TABLE = (
         "profile",
         "Profile",
         "values",
-        "analysis.profile:measure",
+        "analysis.costs.profile:measure",
         "views.profile:content",
         "when asked",
         unasked="Add --show profile to measure which lines take the time, and how near each is to the machine's limit.",
@@ -100,28 +108,28 @@ TABLE = (
         "memory",
         "Memory",
         "executable",
-        "analysis.memory:analyse",
+        "analysis.costs.memory:analyse",
         "views.memory:content",
         "when asked",
         unasked="Add --show memory to see which arrays fill the memory at the peak. That takes one more compile.",
-        preview="analysis.memory:preview",
+        preview="analysis.costs.memory:preview",
         is_linked=True,
     ),
     _OF_STAGES(
         "sharding",
         "Sharding",
         "executable",
-        "analysis.sharding:analyse",
+        "analysis.stages.sharding:analyse",
         "views.sharding:content",
         opens=True,
         otherwise="The program runs on one device. Shard an input with jax.device_put to see the partitioner.",
     ),
-    _OF_STAGES("fusion", "Fusion", "hlo", "analysis.fusion:analyse", "views.explorer:fusion"),
+    _OF_STAGES("fusion", "Fusion", "hlo", "analysis.explorer.fusion:analyse", "views.explorer:fusion"),
     _OF_STAGES(
         "code",
         "Machine code",
         "executable",
-        "analysis.code:analyse",
+        "analysis.explorer.code:analyse",
         "views.code:content",
         "when asked",
         otherwise="This compiler does not show its machine code; use the compiler xla.",
@@ -131,7 +139,7 @@ TABLE = (
         "passes",
         "Passes",
         "executable",
-        "analysis.compare:compiler_passes",
+        "analysis.summaries.compare:compiler_passes",
         "views.explorer:passes",
         "when asked",
         unasked="Add --show passes to see what each pass of the compiler changed.",
@@ -212,7 +220,7 @@ def page(findings: Findings, name: str | None = "report") -> Page:
 
     Its captions call the report `name`, which is None for a cell's report that no variable holds.
     """
-    from tenzr_lab.analysis.counts import counts
+    from tenzr_lab.analysis.costs.counts import counts
     from tenzr_lab.views import report
 
     led = findings.led_by_longest_part()

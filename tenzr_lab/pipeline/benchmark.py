@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis import agreement, counts
+from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.numerics import checks
+from tenzr_lab.analysis.numerics import agreement, checks
 from tenzr_lab.cache.store import uncounted
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, jaxprs, settings

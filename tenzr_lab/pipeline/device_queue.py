@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from tenzr_lab.analysis.account import EARLIER_WORK
+from tenzr_lab.analysis.costs.account import EARLIER_WORK
 from tenzr_lab.compat import activity, sources
 from tenzr_lab.compat.jaxprs import Jaxpr
 

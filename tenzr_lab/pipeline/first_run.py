@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab import notes, units
-from tenzr_lab.analysis import agreement
 from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.numerics import checks, faults
+from tenzr_lab.analysis.numerics import agreement, checks, faults
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, capping, settings
 from tenzr_lab.compat.profiling import ProfiledCalls

@@ -16,7 +16,7 @@ from typing import Any
 from jax.errors import JaxRuntimeError
 
 from tenzr_lab import notes
-from tenzr_lab.analysis import counts, waits
+from tenzr_lab.analysis.costs import counts, waits
 from tenzr_lab.analysis.findings import CacheState, Findings, Part, Script, Values
 from tenzr_lab.analysis.numerics import checks, endings
 from tenzr_lab.cache.cache import entry_rows, misses_since, outline_of
@@ -254,7 +254,7 @@ class Run:
             found.append(Note("target", None, target.NO_CUDNN))
         if isinstance(error, JaxRuntimeError | ValueError):  # A jitted function's fast path raises the second.
             with attempt("finding what filled the memory", found):
-                explain = analyses.resolve("analysis.exhaustion:explain")
+                explain = analyses.resolve("analysis.costs.exhaustion:explain")
                 found += explain(error, self._recorder, self._variables(), self._subject.file)
         if isinstance(error, RuntimeError | ValueError):
             with attempt("finding the line that donated an array", found):
@@ -333,7 +333,7 @@ def _after_compiling(
         results["timings"] = rows or counts.untimed_rows(part) or None
     if options.target:
         with attempt("comparing the targets", found):
-            compare = analyses.resolve("analysis.targets:compare")
+            compare = analyses.resolve("analysis.explorer.targets:compare")
             results["targets"] = compared = compare(options.target, [other for other, _ in checked])
             found += compared.notes
     return _with_sources(dataclasses.replace(begun, parts=(part,), notes=found, results=results, rows=rows), part.file)

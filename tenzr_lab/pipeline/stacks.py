@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from tenzr_lab.analysis.account import RECORDING, Key
-from tenzr_lab.analysis.samples import Frames
+from tenzr_lab.analysis.costs.account import RECORDING, Key
+from tenzr_lab.analysis.costs.samples import Frames
 from tenzr_lab.compat import activity, private, sources
 from tenzr_lab.introspect import sampling
 

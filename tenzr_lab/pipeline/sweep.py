@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tenzr_lab import notes, units
-from tenzr_lab.analysis import counts
+from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import LimitError

@@ -21,6 +21,11 @@ class Source:
         return f"line {self.line}" if self.function.startswith("<") else f"{self.function}, line {self.line}"
 
 
+def place(source: Source | None) -> tuple[str, int]:
+    """A source's file and line, to sort and group by."""
+    return ("", 0) if source is None else (source.file, source.line)
+
+
 @functools.lru_cache(maxsize=4096)
 def innermost(traceback: sources.Traceback, file: str | None = None, *, inside_trace: bool = False) -> Source | None:
     """The innermost of the user's lines in a traceback, or the innermost in `file`."""

@@ -7,9 +7,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tenzr_lab.analysis import memory, summary
+from tenzr_lab.analysis.costs import memory
 from tenzr_lab.analysis.findings import Findings, Part
-from tenzr_lab.analysis.totals import CountedPart
+from tenzr_lab.analysis.summaries import summary
+from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.cache.cache import Cache
 from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture.lifetimes import Lifetimes

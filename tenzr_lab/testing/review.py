@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tenzr_lab import units
-from tenzr_lab.analysis import memory, summary, totals
-from tenzr_lab.analysis.summary import LineFigures
-from tenzr_lab.analysis.totals import CountedPart
+from tenzr_lab.analysis.costs import memory
+from tenzr_lab.analysis.summaries import summary, totals
+from tenzr_lab.analysis.summaries.summary import LineFigures
+from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.api import load
 from tenzr_lab.api.report import Report
 from tenzr_lab.notes import Note, attempt

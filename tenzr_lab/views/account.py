@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 
 from tenzr_lab import units
-from tenzr_lab.analysis.account import EARLIER_WORK, Account, AccountRow, SlowStageLines
+from tenzr_lab.analysis.costs.account import EARLIER_WORK, Account, AccountRow, SlowStageLines
 from tenzr_lab.recompiles.findings import Total
 from tenzr_lab.views.page import Bar, Content, Share, Table
 

@@ -9,7 +9,7 @@ import jax
 
 from tenzr_lab import units
 from tenzr_lab.analysis.findings import CacheState
-from tenzr_lab.analysis.opbyop import OpByOp
+from tenzr_lab.analysis.numerics.opbyop import OpByOp
 from tenzr_lab.cache.cache import Cache, entry_rows, event_rows
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.views import render

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tenzr_lab import units
-from tenzr_lab.analysis.code import STAGES, KernelCode, MachineCode
+from tenzr_lab.analysis.explorer.code import STAGES, KernelCode, MachineCode
 from tenzr_lab.views.page import Code, CodeLine, Content, Links, Section, Table, label
 
 _MAX_KERNELS = 50

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from tenzr_lab import units
-from tenzr_lab.analysis import compare, redaction, totals
-from tenzr_lab.analysis.summary import Environment, Summary
-from tenzr_lab.analysis.totals import CountedPart
+from tenzr_lab.analysis.summaries import compare, redaction, totals
+from tenzr_lab.analysis.summaries.summary import Environment, Summary
+from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.timing.table import is_apart
 from tenzr_lab.views import render
 from tenzr_lab.views.page import TITLES, Table

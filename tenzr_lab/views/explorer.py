@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis.fusion import Fusion
-from tenzr_lab.analysis.listing import Line, Listing
-from tenzr_lab.analysis.source import SourceBlock
+from tenzr_lab.analysis.explorer.fusion import Fusion
+from tenzr_lab.analysis.stages.listing import Line, Listing
+from tenzr_lab.analysis.stages.source import SourceBlock
 from tenzr_lab.program.source import Source
 from tenzr_lab.units import clip, count
 from tenzr_lab.views import glossary
 from tenzr_lab.views.page import Code, CodeLine, Content, Link, Links, Section, Table, label
 
 if TYPE_CHECKING:
-    from tenzr_lab.analysis.compare import Pass
+    from tenzr_lab.analysis.summaries.compare import Pass
 
 _MAX_WIDTH = 400
 _MAX_LINES = 5000

@@ -17,10 +17,11 @@ import cachetools
 import graphviz
 
 from tenzr_lab import files
-from tenzr_lab.analysis.boxes import Node
-from tenzr_lab.analysis.graph import LineCosts, StageGraph, place
-from tenzr_lab.analysis.nesting import BACKWARD, FORWARD, Groups
+from tenzr_lab.analysis.explorer.boxes import Node
+from tenzr_lab.analysis.explorer.graph import LineCosts, StageGraph
+from tenzr_lab.analysis.explorer.nesting import BACKWARD, FORWARD, Groups
 from tenzr_lab.errors import LimitError, TenzrError
+from tenzr_lab.program.source import place
 from tenzr_lab.units import clip
 from tenzr_lab.views.page import TITLES, Content, Links, Section, do_other_work, label
 
@@ -140,7 +141,7 @@ class Graph(graphviz.Digraph):
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as SVG or DOT, as the file's suffix says. Like a saved report, it has no values of data."""
-        from tenzr_lab.analysis import redaction
+        from tenzr_lab.analysis.summaries import redaction
 
         suffix = Path(path).suffix.lower()
         if suffix not in (".svg", ".dot", ".gv"):

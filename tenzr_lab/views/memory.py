@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tenzr_lab import units
-from tenzr_lab.analysis.hotspots import around
-from tenzr_lab.analysis.memory import INPUT, KINDS, LiveArray, Memory, Moment, Peak, alike
+from tenzr_lab.analysis.costs.hotspots import around
+from tenzr_lab.analysis.costs.memory import INPUT, KINDS, LiveArray, Memory, Moment, Peak, alike
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Links, Table

@@ -9,9 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tenzr_lab.analysis.graph import place
 from tenzr_lab.notes import Note
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Source, place
 from tenzr_lab.units import clip
 
 MAX_LINKS = 2000

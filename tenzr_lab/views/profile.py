@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis.graph import place
-from tenzr_lab.analysis.hotspots import GROUPS, NO_SCOPE, Cost, Hotspot, Loop, Profile, around, beat_the_limits
-from tenzr_lab.analysis.origins import Origin
+from tenzr_lab.analysis.costs.hotspots import GROUPS, NO_SCOPE, Cost, Hotspot, Loop, Profile, around, beat_the_limits
+from tenzr_lab.analysis.stages.origins import Origin
+from tenzr_lab.program.source import place
 from tenzr_lab.timing.kernels import MIN_SAMPLES
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Links, Section, Table

@@ -9,11 +9,11 @@ from typing import Any
 
 from tenzr_lab import notes, units
 from tenzr_lab.analysis import places
-from tenzr_lab.analysis.counts import Counts
+from tenzr_lab.analysis.costs.counts import Counts
+from tenzr_lab.analysis.costs.memory import peak_as_it_ran, ran_as_compiled
 from tenzr_lab.analysis.findings import Findings, Part
-from tenzr_lab.analysis.listing import source_lines
-from tenzr_lab.analysis.memory import peak_as_it_ran, ran_as_compiled
 from tenzr_lab.analysis.numerics import checks
+from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import account, cache, render, timings
 from tenzr_lab.views.page import Content, Link, Links, Page, Table, View, without_line_names

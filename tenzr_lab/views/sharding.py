@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis.sharding import Collective, Partitioning, Spread
+from tenzr_lab.analysis.stages.sharding import Collective, Partitioning, Spread
 from tenzr_lab.program.ir import type_text
 from tenzr_lab.views import explorer, page, render
 from tenzr_lab.views.page import Content, Links, Section, Table

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tenzr_lab import units
-from tenzr_lab.analysis.targets import DEFAULT_SHARE, TargetRow, Targets
+from tenzr_lab.analysis.explorer.targets import DEFAULT_SHARE, TargetRow, Targets
 from tenzr_lab.views.page import Content, Table
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab import units
-from tenzr_lab.analysis import account, samples
-from tenzr_lab.analysis.account import Key, PhaseSpan
-from tenzr_lab.analysis.samples import Observation, SeenCall, SeenLoop
+from tenzr_lab.analysis.costs import account, samples
+from tenzr_lab.analysis.costs.account import Key, PhaseSpan
+from tenzr_lab.analysis.costs.samples import Observation, SeenCall, SeenLoop
 from tenzr_lab.capture.tape import Tape
 from tenzr_lab.compat import activity, jaxprs, observing, sources
 from tenzr_lab.introspect.sampling import callee

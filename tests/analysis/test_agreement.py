@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tenzr_lab as tz
-from tenzr_lab.analysis.agreement import compare, difference
 from tenzr_lab.analysis.numerics import rounding
+from tenzr_lab.analysis.numerics.agreement import compare, difference
 from tenzr_lab.program.evaluate import evaluate
 from tests.support.pages import text_of
 from tests.support.shell import kinds

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import assembly
+from tenzr_lab.analysis.stages import assembly
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.pipeline import analyses
 

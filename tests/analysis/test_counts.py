@@ -13,7 +13,8 @@ from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import counts, hlo, work
+from tenzr_lab.analysis.costs import counts, work
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.pipeline import analyses
 from tests.support.pages import text_of

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import dump
+from tenzr_lab.analysis.stages import dump
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compilers import files
 

@@ -10,8 +10,8 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab import units
-from tenzr_lab.analysis import hlo
-from tenzr_lab.analysis.profile import _Step
+from tenzr_lab.analysis.costs.profile import _Step
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compat import profiling
 from tenzr_lab.compat.profiling import Span

@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 import pytest
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import hlo, sharding, work
+from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.stages import hlo, sharding
 from tenzr_lab.program.sites import Locator, Sites
 from tests.support.manual import examples
 from tests.support.shell import kinds, run_both_ways

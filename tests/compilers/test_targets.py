@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import tenzr_lab as tz
 from benchmarks.harness import REFERENCE, SETUP
-from tenzr_lab.analysis import hlo, work
+from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compilers import toolchain
 from tests.support.manual import ARRAYS, examples
 from tests.support.shell import kinds

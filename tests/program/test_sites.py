@@ -3,7 +3,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import fusion, hlo
+from tenzr_lab.analysis.explorer import fusion
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compat import stablehlo
 from tenzr_lab.compilers import module
 from tenzr_lab.program.ir import op_at, walk

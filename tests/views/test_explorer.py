@@ -9,7 +9,7 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import listing
+from tenzr_lab.analysis.stages import listing
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.pipeline.options import STAGES
 from tests.support.pages import HOSTILE, Parsed, text_of

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import tenzr_lab as tz
-from tenzr_lab.analysis import graph
+from tenzr_lab.analysis.explorer import graph
 from tenzr_lab.api.report import findings_of
 from tests.support.jupyter import find_chromium
 from tests.support.manual import ROOT

@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_lab.analysis import agreement, counts, fusion
-from tenzr_lab.analysis.agreement import read
+from tenzr_lab.analysis.costs import counts
+from tenzr_lab.analysis.explorer import fusion
 from tenzr_lab.analysis.findings import Part, Values
-from tenzr_lab.analysis.numerics import digits, float64, ops, rounding, steps, verdict
+from tenzr_lab.analysis.numerics import agreement, digits, float64, ops, rounding, steps, verdict
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.verdict import Verdict
 from tenzr_lab.capture.nonfinite import BadCall

@@ -11,8 +11,8 @@ import cachetools
 import jax
 import numpy as np
 
-from tenzr_lab.analysis.agreement import read
 from tenzr_lab.analysis.numerics import ops
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.program.ir import Op
 
 Mask = np.ndarray | None

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.agreement import read
-from tenzr_lab.analysis.numerics import float64, ops
+from tenzr_lab.analysis.numerics import agreement, float64, ops
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.loops import NEVER, Runner, SearchedLoop, loop_of
 from tenzr_lab.compat import arrays

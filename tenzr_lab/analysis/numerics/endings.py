@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tenzr_lab import units
-from tenzr_lab.analysis.agreement import has, read
 from tenzr_lab.analysis.numerics import faults, ops
+from tenzr_lab.analysis.numerics.agreement import has, read
 from tenzr_lab.analysis.numerics.verdict import Verdict
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, settings

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tenzr_lab import units
-from tenzr_lab.analysis.agreement import has, is_finite, read
 from tenzr_lab.analysis.numerics import dependence, ops, origin, traps, wraps
+from tenzr_lab.analysis.numerics.agreement import has, is_finite, read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.dependence import Mask
 from tenzr_lab.analysis.numerics.origin import BodyRun, Fault, Trail

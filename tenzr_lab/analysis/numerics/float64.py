@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tenzr_lab.analysis.agreement import read
 from tenzr_lab.analysis.numerics import ops
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.loops import NEVER, Runner, loop_of
 from tenzr_lab.compat import arrays, observing, settings

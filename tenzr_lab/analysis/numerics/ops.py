@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tenzr_lab.analysis.agreement import read
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.compat import arrays, control_flow, jaxprs, sources
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.program.builder import Builder

@@ -14,8 +14,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from tenzr_lab.analysis.agreement import is_finite, read
 from tenzr_lab.analysis.numerics import dependence, ops, wraps
+from tenzr_lab.analysis.numerics.agreement import is_finite, read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.dependence import Mask, intersection, union
 from tenzr_lab.analysis.numerics.loops import NEVER, Runner, SearchedLoop, loop_of

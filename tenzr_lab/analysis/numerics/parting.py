@@ -12,9 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.agreement import read
-from tenzr_lab.analysis.numerics import ops
+from tenzr_lab.analysis.numerics import agreement, ops
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.compat import capping
 from tenzr_lab.program.evaluate import evaluate, stage

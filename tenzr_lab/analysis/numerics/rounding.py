@@ -21,9 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.agreement import read, widened
-from tenzr_lab.analysis.numerics import float64, ops
+from tenzr_lab.analysis.numerics import agreement, float64, ops
+from tenzr_lab.analysis.numerics.agreement import read, widened
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.program.evaluate import Hook, capped, evaluate, run
 from tenzr_lab.program.ir import Op, OpId, all_ops

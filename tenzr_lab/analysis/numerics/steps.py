@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from tenzr_lab.analysis.agreement import read
 from tenzr_lab.analysis.numerics import faults, ops, origin, verdict
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.capture.nonfinite import BadCall
 from tenzr_lab.compat import jaxprs, settings, sources

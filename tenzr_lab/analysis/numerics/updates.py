@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.agreement import read
-from tenzr_lab.analysis.numerics import float64, ops, origin
+from tenzr_lab.analysis.numerics import agreement, float64, ops, origin
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.program.evaluate import evaluate
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Value

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenzr_lab import memos, units
-from tenzr_lab.analysis import agreement
-from tenzr_lab.analysis.agreement import Difference
-from tenzr_lab.analysis.numerics import faults, ops, origin, parting, rounding, windows, wraps
+from tenzr_lab.analysis.numerics import agreement, faults, ops, origin, parting, rounding, windows, wraps
+from tenzr_lab.analysis.numerics.agreement import Difference
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.origin import Fault
 from tenzr_lab.compat import arrays, callbacks

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tenzr_lab.analysis.agreement import read
 from tenzr_lab.analysis.numerics import ops
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.compat import arrays
 from tenzr_lab.program.builder import Builder
 from tenzr_lab.program.ir import Atom, Op, Value

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 
 from tenzr_lab import memos
-from tenzr_lab.analysis.agreement import read
 from tenzr_lab.analysis.numerics import ops
+from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.loops import NEVER, SearchedLoop, loop_of
 from tenzr_lab.compat import arrays
 from tenzr_lab.program.evaluate import evaluate, run

@@ -10,9 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
-from tenzr_lab.analysis.graph import place
-from tenzr_lab.analysis.origins import Origin
-from tenzr_lab.program.source import Source
+from tenzr_lab.analysis.stages.origins import Origin
+from tenzr_lab.program.source import Source, place
 from tenzr_lab.timing.kernels import MIN_SAMPLES
 from tenzr_lab.timing.machine import Machine
 

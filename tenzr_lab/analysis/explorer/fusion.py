@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from tenzr_lab.analysis import counts, hlo
+from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.graph import place
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Op, OpId, walk
 from tenzr_lab.program.sites import Locator
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Source, place
 
 # XLA replaces these instructions with new ones that have no metadata. The primitives that can lead to each:
 _REWRITTEN = {

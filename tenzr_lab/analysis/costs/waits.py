@@ -15,8 +15,8 @@ from types import CodeType
 from typing import NamedTuple
 
 from tenzr_lab import units
-from tenzr_lab.analysis.account import PhaseSpan, StackSample, apportion
-from tenzr_lab.analysis.samples import Frames, Observation, SeenCall, SeenLoop, Step, sampled_on_device
+from tenzr_lab.analysis.costs.account import PhaseSpan, StackSample, apportion
+from tenzr_lab.analysis.costs.samples import Frames, Observation, SeenCall, SeenLoop, Step, sampled_on_device
 from tenzr_lab.compat import private, sources
 from tenzr_lab.introspect import sampling
 from tenzr_lab.introspect.parsing import FUNCTIONS, Site, file_named, span_of

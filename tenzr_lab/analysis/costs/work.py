@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_lab.analysis.hlo import Array, HloModule, Instruction
+from tenzr_lab.analysis.stages.hlo import Array, HloModule, Instruction
 from tenzr_lab.compat import arrays
 from tenzr_lab.program.builder import body_of
 from tenzr_lab.program.ir import Atom, Body, Constant, Op

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tenzr_lab.analysis import hlo
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compat import assignment
 from tenzr_lab.compat.assignment import Allocation, Placed
 from tenzr_lab.compilers.files import DumpFiles

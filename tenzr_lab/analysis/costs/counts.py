@@ -9,8 +9,9 @@ import jax
 import psutil
 
 from tenzr_lab import memos
-from tenzr_lab.analysis import hlo, sharding, work
+from tenzr_lab.analysis.costs import work
 from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.stages import hlo, sharding
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row

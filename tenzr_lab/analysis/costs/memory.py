@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tenzr_lab import compilers, memos, units
-from tenzr_lab.analysis import buffers, counts, dump, hlo
+from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.origins import Origin, Origins
+from tenzr_lab.analysis.stages import buffers, dump, hlo
+from tenzr_lab.analysis.stages.origins import Origin, Origins
 from tenzr_lab.cache import borrowing
 from tenzr_lab.capture import lifetimes
 from tenzr_lab.capture.lifetimes import Lifetimes

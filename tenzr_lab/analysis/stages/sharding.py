@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tenzr_lab.analysis import hlo, listing
 from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.stages import hlo, listing
 from tenzr_lab.compat import arrays
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.program import text

@@ -17,10 +17,11 @@ from typing import Annotated
 import jax
 import msgspec
 
-from tenzr_lab.analysis import hlo, listing, sharding, source, work
-from tenzr_lab.analysis.counts import counts
+from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs.counts import counts
 from tenzr_lab.analysis.findings import Findings, Part
-from tenzr_lab.analysis.origins import Origins
+from tenzr_lab.analysis.stages import hlo, listing, sharding, source
+from tenzr_lab.analysis.stages.origins import Origins
 from tenzr_lab.compat import features, versions
 from tenzr_lab.notes import Note
 from tenzr_lab.program import text

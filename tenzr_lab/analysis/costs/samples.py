@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from tenzr_lab.analysis.account import Key, StackSample
+from tenzr_lab.analysis.costs.account import Key, StackSample
 
 LOOP_BACKLOG = "<loop>"
 """Stands for the function of the calls that a folded loop left on the device."""

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
-from tenzr_lab.analysis import findings, hlo, instances
-from tenzr_lab.analysis.boxes import MAX_DRAWN, Edge, Folding, Node, line_title
-from tenzr_lab.analysis.listing import is_small, parameter_names
-from tenzr_lab.analysis.nesting import Group, Groups, groups_of
+from tenzr_lab.analysis import findings
+from tenzr_lab.analysis.explorer.boxes import MAX_DRAWN, Edge, Folding, Node, line_title
+from tenzr_lab.analysis.explorer.nesting import Group, Groups, groups_of
+from tenzr_lab.analysis.stages import hlo, instances
+from tenzr_lab.analysis.stages.listing import is_small, parameter_names
 from tenzr_lab.compat import stablehlo
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, bodies_in, count_ops, type_text
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Locator
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Source, place
 from tenzr_lab.units import count, listing
 
 _MAX_NODES = 20_000  # Past this, calls stay closed: opening each at every use can grow a graph exponentially.
@@ -188,11 +189,6 @@ def _of_stablehlo(functions: Mapping[str, stablehlo.Statement], program: Program
     types = [argument.type for argument in main.arguments]
     inputs = flow.add_inputs(parameter_names(program, len(types)), types)
     return flow.finish(program, walk(main, inputs, None, ()))
-
-
-def place(source: Source | None) -> tuple[str, int]:
-    """A source's file and line, to sort and group by."""
-    return ("", 0) if source is None else (source.file, source.line)
 
 
 def _by_source(nodes: Sequence[Node]) -> list[Node]:

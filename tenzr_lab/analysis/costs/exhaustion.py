@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis import memory
+from tenzr_lab.analysis.costs import memory
 from tenzr_lab.capture import lifetimes, tracing
 from tenzr_lab.capture.lifetimes import Lifetime, Lifetimes
 from tenzr_lab.capture.recorder import Recorder

@@ -11,14 +11,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tenzr_lab.analysis import hlo, instances
-from tenzr_lab.analysis.graph import place
-from tenzr_lab.analysis.instances import MAX_NEIGHBOURS, Node, Placed
+from tenzr_lab.analysis.stages import hlo, instances
+from tenzr_lab.analysis.stages.instances import MAX_NEIGHBOURS, Node, Placed
 from tenzr_lab.compat import profiling, sources
 from tenzr_lab.compat.bodies import NameStack
 from tenzr_lab.program.ir import Op, Value
 from tenzr_lab.program.sites import Location, Locator
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Source, place
 
 TOP_LEVEL = "(top level)"
 # XLA names these after a neighbour, or not at all, when it rewrites them. The primitives that can lead to each:

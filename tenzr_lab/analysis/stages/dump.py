@@ -9,8 +9,8 @@ import threading
 import weakref
 from concurrent.futures import Future
 
-from tenzr_lab.analysis import hlo
 from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compat import settings
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.files import DumpFiles

@@ -13,10 +13,11 @@ from typing import Any
 
 import jax
 
-from tenzr_lab.analysis import hlo, work
+from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs.hotspots import BEATS, Bound, Cost, KernelTime, Loop, Profile, beat_the_limits
 from tenzr_lab.analysis.findings import Part, Values
-from tenzr_lab.analysis.hotspots import BEATS, Bound, Cost, KernelTime, Loop, Profile, beat_the_limits
-from tenzr_lab.analysis.origins import Origin, Origins, elements
+from tenzr_lab.analysis.stages import hlo
+from tenzr_lab.analysis.stages.origins import Origin, Origins, elements
 from tenzr_lab.compat import capping, profiling, settings
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.pjrt import PjrtJob

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from tenzr_lab.analysis.summary import Summary
+from tenzr_lab.analysis.summaries.summary import Summary
 
 HIDDEN = "…"
 _EVERYWHERE = "0 0.5 1 2"  # JAX's own functions are full of these.

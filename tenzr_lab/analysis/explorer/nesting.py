@@ -15,8 +15,8 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Literal
 
-from tenzr_lab.analysis import instances
-from tenzr_lab.analysis.instances import Frames, Placed
+from tenzr_lab.analysis.stages import instances
+from tenzr_lab.analysis.stages.instances import Frames, Placed
 from tenzr_lab.compat import profiling, sources
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.program.ir import Constant

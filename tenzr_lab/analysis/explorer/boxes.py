@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from operator import itemgetter
 from typing import Literal
 
-from tenzr_lab.analysis.nesting import BACKWARD, FORWARD, Group, Groups
+from tenzr_lab.analysis.explorer.nesting import BACKWARD, FORWARD, Group, Groups
 from tenzr_lab.program.source import Source
 from tenzr_lab.units import clip, count, listing
 

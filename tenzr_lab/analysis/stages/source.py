@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.listing import source_lines
+from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.program.source import Source
 
 _MAX_CELL_LINES = 400

@@ -1,0 +1,1 @@
+"""What a program costs: FLOPs, bytes moved, memory and measured time."""

@@ -1,0 +1,1 @@
+"""Programs as plain data, for saved reports, diffs and budgets."""
