@@ -16,9 +16,9 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.harness import Notebook, Result
-from tenzr_lab.advice import search
+from tenzr_lab import memos
 from tenzr_lab.analysis.stages import hlo
-from tenzr_lab.views import graph, render
+from tenzr_lab.views import graph
 
 FLAGS = "%%tenzr --no-time --compile-budget off --budget 100ms --max-ops 10000 --show profile,memory,numerics\n"
 NAN = "\nbad = jnp.log(-1 - y * y)"
@@ -65,8 +65,7 @@ def _measured(nb: Notebook, cell: str, *, is_memory: bool) -> dict[str, float]:
         return measure
 
     for forget in (
-        search._memories.clear,
-        render._rendered.clear,
+        memos.clear_tables,
         hlo.parse_once.cache_clear,
         graph._svgs.cache_clear,
     ):

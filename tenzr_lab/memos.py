@@ -1,9 +1,12 @@
-"""Remembering what was worked out from immutable objects, without keeping those objects alive."""
+"""The two ways to remember a result: for as long as some objects live, or in a table until the cache is cleared."""
 
 import functools
+import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+import cachetools
 
 Result = TypeVar("Result")
 Objects = TypeVarTuple("Objects")
@@ -26,3 +29,40 @@ def by_identity(function: Callable[[*Objects], Result]) -> Callable[[*Objects], 
         return found[0]
 
     return remembered
+
+
+class Table(Generic[Result]):
+    """Results by key, for any thread. It drops the least recently used ones, and the `Session` empties it.
+
+    Args:
+        capacity: The most results, or with `size_of`, the most that their sizes may add up to.
+    """
+
+    def __init__(self, capacity: int, size_of: Callable[[Result], int] | None = None) -> None:
+        self._results: cachetools.LRUCache[Hashable, Result] = cachetools.LRUCache(capacity, size_of)
+        self._lock = threading.RLock()
+        _tables.append(self)
+
+    def get(self, key: Hashable) -> Result | None:
+        with self._lock:
+            return self._results.get(key)
+
+    def put(self, key: Hashable, result: Result) -> None:
+        with self._lock:
+            self._results[key] = result
+
+    def setdefault(self, key: Hashable, result: Result) -> Result:
+        with self._lock:
+            return self._results.setdefault(key, result)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._results.clear()
+
+
+_tables: list[Table[Any]] = []
+
+
+def clear_tables() -> None:
+    for table in _tables:
+        table.clear()

@@ -7,7 +7,7 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.pipeline import analyses
 from tenzr_lab.views.page import Content
 from tests.support.manual import ARRAYS, PAGES, ROOT, examples
@@ -36,7 +36,7 @@ def test_an_analysis_is_one_module_one_view_and_one_row(nb, monkeypatch):
         exec(text, vars(module))
     added = eval(row, vars(analyses))
     monkeypatch.setattr(analyses, "TABLE", (*analyses.TABLE, added))
-    monkeypatch.setitem(analyses.BY_NAME, added.name, added)
+    monkeypatch.setitem(analyses.ANALYSES, added.name, added)
     monkeypatch.setitem(analyses.VIEWS, added.name, added.title)
     assert "▾ Widest\nThe largest output is y, with 64 B." in str(
         nb.tenzr("y = jnp.outer(x, x)", "--no-time --show widest")

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tenzr_lab.compat import jaxprs, sources
+from tenzr_lab.compat import jaxprs
 from tenzr_lab.program.evaluate import can_descend
 from tenzr_lab.program.ir import Atom, Body, Constant, Op
 from tenzr_lab.program.program import Program
@@ -120,7 +120,7 @@ def scopes_of(program: Program) -> list[Scope]:
 
 def is_library_call(op: Op) -> bool:
     """Whether an op is a function of JAX's, such as `jnp.sort`, with none of the user's code inside."""
-    if not op.is_call or not sources.is_jax_file(jaxprs.function_file(op.call.params["jaxpr"])):
+    if not op.is_call or jaxprs.is_jitted_by_user(op.call):
         return False
     return all(inner.source is None for inner in op.operator.bodies[0].ops)
 

@@ -3,13 +3,10 @@
 import contextlib
 import dataclasses
 import time
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import cachetools
-
-from tenzr_lab import compilers, notes, units
+from tenzr_lab import compilers, memos, notes, units
 from tenzr_lab.advice import precision, prospects, reporting, shortening
 from tenzr_lab.advice.guard import OutOfBudget, stopping_at
 from tenzr_lab.advice.notes import CANNOT_TUNE, STOPPED, Advised, Tried
@@ -21,17 +18,15 @@ from tenzr_lab.advice.runner import Start
 from tenzr_lab.advice.trial import OUT_OF_TIME, Contender, Trials, Verdict
 from tenzr_lab.advice.versions import Version
 from tenzr_lab.analysis.numerics import checks
-from tenzr_lab.cache.cache import Cache, ledger_of
-from tenzr_lab.cache.store import Store, uncounted
+from tenzr_lab.cache.store import uncounted
 from tenzr_lab.capture.record import Record
-from tenzr_lab.compat import monitoring, retracing, sources
+from tenzr_lab.compat import jaxprs, monitoring, retracing, sources
 from tenzr_lab.compilers.protocol import CompilerChoice
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note
 from tenzr_lab.program.ir import Op
 from tenzr_lab.program.program import Program
-from tenzr_lab.timing import unjitted
 from tenzr_lab.timing.rerun import Rerun
 
 BUDGET = 4.0
@@ -52,7 +47,6 @@ class Request:
     file: str
     variables: Mapping[str, Any]
     """The notebook's, as the code left them."""
-    cache: Cache
     budget: float
     rerun: Rerun | None = None
     """The code, if it may run again where that is proved to have no effect."""
@@ -75,7 +69,7 @@ def _parts(record: Record) -> list[Record]:
 # had; or None if no rule found anything. A trial can leave executables in JAX's own caches, so an eviction must not
 # make it run again.
 _Verdicts = dict[object, tuple[Verdict, float]]
-_memories: weakref.WeakKeyDictionary[Store, cachetools.LRUCache[object, _Verdicts | None]] = weakref.WeakKeyDictionary()
+_earlier_verdicts = memos.Table[_Verdicts | None](_MAX_REMEMBERED)
 
 
 def advise(request: Request) -> Advised | None:
@@ -85,15 +79,14 @@ def advise(request: Request) -> Advised | None:
         return Search(request, request.start, {}).run()
     if not records or any(record.spans_processes for record in records):  # All ranks would have to decide alike.
         return None
-    memory = _memories.setdefault(ledger_of(request.cache).stores["jit"], cachetools.LRUCache(_MAX_REMEMBERED))
     key = (
         version.text_of(request.file),
         *((part.program and part.program.key, part.stretch.repeats) for part in records),
     )
-    if (verdicts := memory.setdefault(key, {})) is None:
+    if (verdicts := _earlier_verdicts.setdefault(key, {})) is None:
         return None
     if not (found := prospects.of_run(_searched(records, version, request.variables))):
-        memory[key] = None
+        _earlier_verdicts.put(key, None)
         return None
     return Search(request, None, verdicts).run(found)
 
@@ -353,7 +346,7 @@ def _is_one_call(records: Sequence[Record]) -> bool:
     """Whether the code is one call of a jitted function."""
     steps = (step for record in records if record.replay is not None for step in record.replay.steps)
     calls = [step.call for step in steps if step.call.primitive.name != "stage"]
-    return len(calls) == 1 and records[0].stretch.repeats == 1 and unjitted.is_jitted_by_user(calls[0])
+    return len(calls) == 1 and records[0].stretch.repeats == 1 and jaxprs.is_jitted_by_user(calls[0])
 
 
 def _is_better(new: Verdict, old: Verdict) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.summaries import compare, redaction, summary
 from tenzr_lab.analysis.summaries.summary import Summary
 from tenzr_lab.analysis.summaries.totals import CountedPart

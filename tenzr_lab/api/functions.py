@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from tenzr_lab import compilers, units
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.api.report import Report, publish
 from tenzr_lab.cache import borrowing
 from tenzr_lab.cache.cache import Cache
@@ -27,13 +26,15 @@ from tenzr_lab.compilers.protocol import Compiler, Executable
 from tenzr_lab.compilers.protocol import CompilerOptions as CompilerOptions
 from tenzr_lab.compilers.target import NO_CUDNN, lacks_cudnn
 from tenzr_lab.errors import InvalidProgramError, TenzrError, UnsupportedOpError
+from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import objects
 from tenzr_lab.introspect.names import Names
 from tenzr_lab.notes import PRINTS_NOT_TRACED, Note, attempt
 from tenzr_lab.pipeline import accounting, advising, edits, options, session, variants
 from tenzr_lab.pipeline.options import FUNCTION_OPTIONS, parse
-from tenzr_lab.pipeline.run import Subject, examine
 from tenzr_lab.pipeline.session import get_cache
+from tenzr_lab.pipeline.steps import examine
+from tenzr_lab.pipeline.subject import Subject
 from tenzr_lab.program.ir import Step
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.rerun import CallRerun
@@ -113,13 +114,13 @@ def explore(
         start, chosen = time.perf_counter(), parse(options, FUNCTION_OPTIONS)
         notes: list[Note] = []
         call = CallRerun(fn, args, kwargs or {}, force=True).as_it_began()[0]
-        adviser = advising.Adviser(session.current(), chosen, call.file, call, notes, flag="tune=True")
+        adviser = advising.Adviser(chosen, call.file, call, notes, flag="tune=True")
         record, subject = capture(fn, args, kwargs or {}, static_argnums, chosen, notes)
         outcome = examine(session.current(), record, subject, chosen, Findings(notes=notes))
         outcome = adviser.advised(outcome, record, subject, vars(sys.modules["__main__"]), chosen.limits)
         line = None if (code := objects.user_code(fn)) is None else code.co_firstlineno
         account = accounting.of_function(outcome.findings, record, tracing.function_name(fn), line, start)
-        return publish(accounting.added_to(outcome, account))
+        return publish(outcome.with_account(account))
 
 
 def capture(

@@ -21,6 +21,7 @@ from tenzr_lab.api import saved
 from tenzr_lab.api.report import Report, findings_of
 from tenzr_lab.cache.store import Lookup
 from tenzr_lab.errors import TenzrError
+from tenzr_lab.findings import compile_counts
 from tenzr_lab.notes import Note
 from tenzr_lab.views import render, stored, timings
 from tenzr_lab.views.page import Page
@@ -214,7 +215,7 @@ def environment_of(report: object) -> summary.Environment:
 
 def compiles_of(report: Report) -> dict[str, int] | None:
     """How often each of the user's functions was compiled; None if that was not counted."""
-    return report._saved.compiles if isinstance(report, LoadedReport) else summary.compiles(findings_of(report))
+    return report._saved.compiles if isinstance(report, LoadedReport) else compile_counts(findings_of(report))
 
 
 def seconds_of(report: Report) -> dict[str, float]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
+import time
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +16,13 @@ from tenzr_lab import files
 from tenzr_lab.advice.notes import Advice
 from tenzr_lab.advice.patch import Patch
 from tenzr_lab.analysis.costs.counts import Counts, counts
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.cache.store import Lookup
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.errors import InvalidProgramError, TenzrError
+from tenzr_lab.findings import Findings, Outcome
 from tenzr_lab.notes import Note
-from tenzr_lab.pipeline import accounting, analyses, options, session
-from tenzr_lab.pipeline.run import Outcome
+from tenzr_lab.pipeline import analyses, options, session
 from tenzr_lab.program.program import Program
 from tenzr_lab.views import account, compiles, render, timings
 from tenzr_lab.views.sharding import to_frame
@@ -42,7 +44,7 @@ class Report:
         self._variable = variable
         self._page = functools.partial(analyses.page, name=variable if variable or is_of_a_cell else "report")
         self._outcome, self._lock = outcome, threading.RLock()
-        self._last_page: tuple[Findings, list[str], Page] | None = None
+        self._last_page: tuple[Findings, Page] | None = None
 
     @property
     def _so_far(self) -> Findings:
@@ -56,8 +58,14 @@ class Report:
             return self._outcome.findings
 
     def _result(self, analysis: str) -> Any | None:
-        part = self._findings.main
-        return None if part is None else analyses.result(analysis, part)
+        """An analysis's result. From now on the report shows it, and saves it."""
+        if self._findings.main is None:
+            return None
+        with self._lock:
+            part = self._findings.main
+            if (analysed := analyses.analysed(analysis, part)) is not part:
+                self._outcome = Outcome(self._findings.with_main(analysed))
+            return analysed.results.get(analysis)
 
     @property
     def program(self) -> Program | None:
@@ -110,7 +118,7 @@ class Report:
     @property
     def patch(self) -> Patch | None:
         """All the advice applied together: its `gain` and `measure`, and the `changes` to each cell or file."""
-        return getattr(self._so_far.results.get("advice"), "patch", None)
+        return None if self._so_far.advice is None else self._so_far.advice.patch
 
     @property
     def timings(self) -> pd.DataFrame:
@@ -120,12 +128,12 @@ class Report:
     @property
     def account(self) -> pd.DataFrame:
         """Where the wall time went, costliest first: `phase`, `function`, `line`, `seconds` and `count`."""
-        return account.to_frame(self._so_far.results.get("account"))
+        return account.to_frame(self._so_far.account)
 
     @property
     def compiles(self) -> pd.DataFrame:
         """What JAX itself compiled while the code ran, and why: a row per function."""
-        return compiles.to_frame(self._so_far.results.get("compiles") or ())
+        return compiles.to_frame(self._so_far.compiles or ())
 
     @property
     def profile(self) -> pd.DataFrame | None:
@@ -231,17 +239,17 @@ class Report:
         """
         from tenzr_lab.analysis.explorer import code
 
-        stage, found = code.stage_named(stage), self._findings
-        parts = [found.main] if found.main is not None else []
-        parts += [row.part for row in getattr(found.results.get("targets"), "rows", ())]
-        return code.texts_of(stage, (analyses.result("code", part) for part in parts))
+        stage, others = code.stage_named(stage), getattr(self._findings.targets, "rows", ())
+        return code.texts_of(
+            stage, chain([self._result("code")], (analyses.result("code", row.part) for row in others))
+        )
 
     @property
     def targets(self) -> pd.DataFrame:
         """With `--target`, a row for each: its kernels, `peak_bytes` per device, whether it `fits`, and `bound_s`."""
         from tenzr_lab.views import targets
 
-        return targets.to_frame(getattr(self._findings.results.get("targets"), "rows", ()))
+        return targets.to_frame(getattr(self._findings.targets, "rows", ()))
 
     def for_target(self, name: str) -> Report:
         """This report, describing another of its targets than the first.
@@ -250,11 +258,12 @@ class Report:
             ValueError: the report has no such target.
         """
         found = self._findings
-        parts = {row.target: row.part for row in getattr(found.results.get("targets"), "rows", ())}
+        parts = {row.target: row.part for row in getattr(found.targets, "rows", ())}
         if (part := parts.get(",".join(options.read_targets(name)))) is None:
             raise ValueError(f"this report has no target {name!r}; its targets are {', '.join(parts) or 'none'}")
-        results = {**found.results, "cache": part.cache}
-        return Report(Outcome(Findings((part,), found.notes, found.show, results, stretch=found.stretch)))
+        return Report(
+            Outcome(dataclasses.replace(found, parts=(part,), main_index=0, of_parts=(), rows=(), new_rows=()))
+        )
 
     def to_html(self) -> str:
         """The report as a fragment of HTML."""
@@ -297,10 +306,9 @@ class Report:
     def _as_page(self, *, waits: bool) -> Page:
         """A notebook asks for both text and HTML, which share one page until the report has learned more."""
         findings = self._findings if waits else self._so_far
-        asked, last = analyses.asked_so_far(findings), self._last_page
-        if last is None or last[0] is not findings or last[1] != asked:
-            last = self._last_page = findings, asked, self._page(findings)
-        return last[2]
+        if self._last_page is None or self._last_page[0] is not findings:
+            self._last_page = findings, self._page(findings)
+        return self._last_page[1]
 
     def _repr_html_(self) -> str:
         return render.as_html(self._as_page(waits=False))
@@ -324,7 +332,9 @@ def variable_of(report: Report) -> str | None:
 def publish(outcome: Outcome, name: str | None = None, *, is_of_a_cell: bool = False) -> Report:
     """Make a report, and make it the latest. `name` is the variable that it will be bound to, if any."""
     current = session.current()
-    report = current.last_report = Report(accounting.up_to_now(outcome), name, is_of_a_cell=is_of_a_cell)
+    if (spent := outcome.findings.account) is not None:  # Time has passed since the account was closed, as in a sweep.
+        outcome = outcome.with_account(spent.extended(time.perf_counter()))
+    report = current.last_report = Report(outcome, name, is_of_a_cell=is_of_a_cell)
     current.unfinished = ""
     if outcome.findings.parts:
         current.comparable_reports.append(report)

@@ -14,13 +14,12 @@ import msgspec
 
 from tenzr_lab import units
 from tenzr_lab.advice.notes import Advice
-from tenzr_lab.analysis import places
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.analysis.summaries import summary
 from tenzr_lab.analysis.summaries.summary import Summary
 from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.cache.store import Lookup
 from tenzr_lab.errors import LimitError, ReportFileError
+from tenzr_lab.findings import Findings, compile_counts, places_of
 from tenzr_lab.notes import Note
 from tenzr_lab.views import stored
 
@@ -169,14 +168,12 @@ def _saved(report: Report, found: Findings) -> SavedReport:
         label=found.stretch.label,
         repeats=report.repeats,
         loops=[] if part is None else summary.compiled_loops(part),
-        compiles=summary.compiles(found),
+        compiles=compile_counts(found),
         incomplete=summary.why_incomplete(found.notes),
         lookup=report.lookup,
         agrees=None if report.agrees is None else bool(report.agrees),
         eager_peak_bytes=None if memory is None else summary.known(memory.eager_peak_bytes),
-        notes=[
-            SavedNote.of(note, *at) for note, at in zip(found.notes, places.of_notes(found, found.notes), strict=True)
-        ],
+        notes=[SavedNote.of(note, *at) for note, at in zip(found.notes, places_of(found, found.notes), strict=True)],
         patch=str(report.patch or "").replace(f" {os.getcwd()}{os.sep}", " "),
         tables={name: SavedTable.of(frame) for name, frame in tables.items()},
         page=stored.store(report._as_page(waits=True)),

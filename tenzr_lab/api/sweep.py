@@ -18,8 +18,9 @@ from tenzr_lab.capture.tracing import function_name
 from tenzr_lab.compat import settings
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.notes import Note, why_not_timed
-from tenzr_lab.pipeline import benchmark, grid, run, session
+from tenzr_lab.pipeline import benchmark, grid, session
 from tenzr_lab.pipeline.options import Options, parse
+from tenzr_lab.pipeline.steps import Steps
 from tenzr_lab.pipeline.sweep import paced_points, share, spent
 from tenzr_lab.timing import table
 from tenzr_lab.timing.table import Point, Row
@@ -126,8 +127,7 @@ def _at(
             continue
         subject = dataclasses.replace(subject, name=name, point=point, unrounded=unrounded)
         assert record.program is not None
-        lookups = run.compile_lazily(session.current(), record, subject, options)
-        found = run.compile_and_compare(session.current(), record, subject, options, lookups, notes)
+        found = Steps.of(session.current(), record, subject, options).compile_and_compare(notes)
         for index, (_, checked) in enumerate(found):
             if checked is None:
                 rows[name, index] = Row(error=str(why_not_timed(notes)))

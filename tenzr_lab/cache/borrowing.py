@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import primitives
 
 from tenzr_lab.cache import conditions
-from tenzr_lab.compat import arrays, bodies, jaxprs, monitoring, pjrt, serialise, settings, sources
+from tenzr_lab.compat import arrays, bodies, jaxprs, monitoring, pjrt, serialise, settings
 from tenzr_lab.compat.describe import describe, describe_context, relevant_params
 from tenzr_lab.compilers import module
 from tenzr_lab.compilers.module import Module
@@ -72,7 +72,7 @@ def _key_of_call() -> str | None:
     call, arguments = found
     jaxpr = call.params["jaxpr"]
     # The module of a function called `main` would be taken for one that the workbench had lowered.
-    if sources.is_jax_file(jaxprs.function_file(jaxpr)) or re.fullmatch(r"main[\W_]*", call.params["name"]):
+    if not jaxprs.is_jitted_by_user(call) or re.fullmatch(r"main[\W_]*", call.params["name"]):
         return None
     # A program has no debug prints and no refs, so an executable that has any computes something else.
     if jaxprs.has_prints(jaxpr) or not all(map(arrays.is_array_type, jaxpr.in_avals)) or jaxprs.closes_over_ref(call):

@@ -47,8 +47,7 @@ def kind_of(call: Call) -> CallKind:
         return known
     jaxpr = call.params["jaxpr"]
     if (known := _of_jaxpr.get(jaxpr)) is None:
-        file = jaxprs.function_file(jaxpr)
-        is_users, is_jaxs = sources.is_user_file(file), sources.is_jax_file(file)
+        is_users, is_jaxs = sources.is_user_file(jaxprs.function_file(jaxpr)), not jaxprs.is_jitted_by_user(call)
         can_wait = is_jaxs and not jaxprs.holds(jaxpr, _is_array)
         known = CallKind(jaxprs.is_self_contained(jaxpr), is_users, is_jaxs, *_sizes_of(jaxpr), can_wait)
         _of_jaxpr[jaxpr] = known

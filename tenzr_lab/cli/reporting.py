@@ -12,13 +12,13 @@ from typing import Any
 
 from tenzr_lab import files, notes, units
 from tenzr_lab.analysis.costs.account import RECORDING, AccountRow
-from tenzr_lab.analysis.findings import Script
 from tenzr_lab.api.load import load
 from tenzr_lab.api.report import Report, publish
 from tenzr_lab.cli.script import REFUSED, Request, say
 from tenzr_lab.errors import TenzrError, first_line
-from tenzr_lab.pipeline import accounting, options, session
-from tenzr_lab.pipeline.run import Outcome, Run
+from tenzr_lab.findings import Outcome, Script
+from tenzr_lab.pipeline import options, session
+from tenzr_lab.pipeline.run import Run
 from tenzr_lab.views import render
 
 
@@ -88,10 +88,10 @@ class ScriptRecording:
         return not (request.save or request.summary)
 
     def _with_the_start(self, outcome: Outcome) -> Outcome:
-        if (account := outcome.findings.results.get("account")) is None:
+        if (account := outcome.findings.account) is None:
             return outcome
         whole = dataclasses.replace(account, entries=(*self._earlier, *account.entries), subject="The script")
-        return accounting.added_to(outcome, whole)
+        return outcome.with_account(whole)
 
 
 def _write(report: Report, path: str | None, *, is_summary: bool) -> bool:

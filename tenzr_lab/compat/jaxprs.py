@@ -20,7 +20,7 @@ from jax.sharding import AbstractMesh, Mesh, Sharding
 
 from tenzr_lab.compat import private
 from tenzr_lab.compat.arrays import is_array_type
-from tenzr_lab.compat.sources import JAX_FOLDER
+from tenzr_lab.compat.sources import JAX_FOLDER, is_jax_file
 
 Jaxpr = Any
 ClosedJaxpr = getattr(core, "ClosedJaxpr", core.Jaxpr)
@@ -154,6 +154,11 @@ def result_names(jaxpr: Jaxpr) -> Sequence[str]:
 def function_file(jaxpr: Jaxpr) -> str:
     """Where the function was defined; JAX's folder if that is not known."""
     return jaxpr.debug_info.func_filename or JAX_FOLDER
+
+
+def is_jitted_by_user(call: Call) -> bool:
+    """Whether this calls a jitted function of the user's or a library's. JAX's own, such as `jnp.sort`, is not."""
+    return call.primitive.name == "jit" and not is_jax_file(function_file(call.params["jaxpr"]))
 
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:

@@ -23,13 +23,14 @@ from tenzr_lab import notes
 from tenzr_lab.api.report import publish
 from tenzr_lab.compat import sources
 from tenzr_lab.errors import TenzrError
+from tenzr_lab.findings import Outcome
 from tenzr_lab.introspect import objects
 from tenzr_lab.notebook import flags, preloading, timers
 from tenzr_lab.notebook.flags import PARSER, Arguments, refuse, show
 from tenzr_lab.notebook.progress import ProgressLine
-from tenzr_lab.pipeline import advising, session, spelling
+from tenzr_lab.pipeline import session, spelling
 from tenzr_lab.pipeline.options import suggestion
-from tenzr_lab.pipeline.run import Outcome, Run
+from tenzr_lab.pipeline.run import Run
 from tenzr_lab.pipeline.sweep import CellSweep
 from tenzr_lab.timing import isolation
 from tenzr_lab.timing.rerun import Cell
@@ -323,7 +324,8 @@ def _finish(shell: Any, given: Arguments, body: CellBody, run: Run, sweep: CellS
         if not given.quiet:
             with notes.doing("drawing the report"):
                 show(report)
-    if (sweep is not None and sweep.interrupted) or advising.was_interrupted(outcome):
+    advice = outcome.findings.advice
+    if (sweep is not None and sweep.interrupted) or (advice is not None and advice.was_interrupted):
         raise KeyboardInterrupt  # What was found is safe now, and "Run All" should still stop.
     return value
 

@@ -10,7 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from tenzr_lab.analysis.explorer.graph import stage_graph
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import listing
 from tenzr_lab.cache.cache import Cache, entry_rows, ledger_of
 from tenzr_lab.notebook.status import Throttle

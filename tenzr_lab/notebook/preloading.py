@@ -24,14 +24,14 @@ def _call(function: str) -> None:
     analyses.resolve(function)()
 
 
-_TABS = [row for row in analyses.TABLE if (row.runs == "when read" and row.compute) or row.preview]
+_TABS = [row for row in analyses.ANALYSES.values() if row.runs == "when read" or row.preview]
 _steps: collections.deque[Callable[[], object]] = collections.deque(
     [
         functools.partial(analyses.resolve, "advice.runner:Start"),
         functools.partial(analyses.resolve, "advice.search:advise"),
         functools.partial(_call, "advice.prospects:all_rules"),
         functools.partial(analyses.resolve, "views.report:page"),
-        *(functools.partial(analyses.resolve, name) for row in _TABS for name in (row.compute, row.view) if name),
+        *(functools.partial(analyses.resolve, name) for row in _TABS for name in (row.compute, row.view)),
         functools.partial(importlib.import_module, "jinja2"),
         *(functools.partial(render.template, name) for name in ("parts.html", "report.html", "memory.svg")),
         functools.partial(glossary.explained, ""),

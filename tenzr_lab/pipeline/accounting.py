@@ -13,12 +13,11 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter, sleep
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tenzr_lab.analysis.costs import account, samples, waits
 from tenzr_lab.analysis.costs.account import EARLIER_WORK, RECORDING, Account, AccountRow, Key, Phase, PhaseSpan
 from tenzr_lab.analysis.costs.samples import LOOP_BACKLOG, Observation, SeenCall, SeenLoop, Step
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.capture import lifetimes, turns
 from tenzr_lab.capture.loops import Loop, jitted_functions, kind_of
 from tenzr_lab.capture.parts import CellSection, FoldedLoop
@@ -27,6 +26,7 @@ from tenzr_lab.capture.record import Record
 from tenzr_lab.capture.recorder import Recorder
 from tenzr_lab.compat import activity, arrays, jaxprs, monitoring, private, settings, sources
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
+from tenzr_lab.findings import Findings, Outcome
 from tenzr_lab.introspect import objects, sampling
 from tenzr_lab.introspect.names import Names
 from tenzr_lab.introspect.tasks import CurrentTask
@@ -34,9 +34,6 @@ from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline import calls, stacks
 from tenzr_lab.pipeline.device_queue import CallOrigin, DeviceQueue, JittedFunction
 from tenzr_lab.program.builder import body_of
-
-if TYPE_CHECKING:
-    from tenzr_lab.pipeline.run import Outcome
 
 _SLOW = 0.2  # Seconds of tracing, lowering and compiling, from which a function's ops are counted by line.
 _MAX_SLOW = 3
@@ -422,12 +419,12 @@ class Meter:
         entries = [AccountRow(*key, seconds, counts.get(key)) for key, seconds in spent.items() if seconds > 0]
         return Account(entries, self._end, [_origins(name, body) for _, name, body in self._slow])
 
-    def close(self, outcome: "Outcome") -> "Outcome":
+    def close(self, outcome: Outcome) -> Outcome:
         """Add the time since the last line, with that of the work that the code left the device."""
         is_finished = self._device.is_finished()
         self.stop()
         if self._account is None:
-            return added_to(outcome, None)
+            return outcome
         running, last = collections.defaultdict[str, float](float), self._end
         observed = self._observations() if any(t.device is not None and t.time > last for t in self._ticks) else []
         for sample in samples.interpreted(self._start, observed, self._calls) if observed else ():
@@ -439,7 +436,7 @@ class Meter:
         with attempt("looking for stopwatches", self._notes):
             moments = list(self._moments()) if any(tick.unfinished for tick in self._ticks) else []
             self._notes += waits.timer_notes(moments, self._file, is_finished=is_finished)
-        return added_to(outcome, made.extended(perf_counter(), running), self._notes)
+        return outcome.with_account(made.extended(perf_counter(), running), self._notes)
 
     def _moments(self) -> Iterator[waits.Moment]:
         before = self._start
@@ -535,20 +532,3 @@ def of_function(findings: Findings, record: Record, name: str, line: int | None,
     seconds = sum(entry.seconds for entry in entries)
     slow = [account.origins(name, record.program.ops)] if seconds >= _SLOW and record.program is not None else []
     return Account(entries, start + seconds, slow, "Preparing the function").extended(perf_counter())
-
-
-def added_to(outcome: "Outcome", made: Account | None, notes: Sequence[Note] = ()) -> "Outcome":
-    """The outcome with this account and its notes, also once its compile is over."""
-
-    def add(findings: Findings) -> Findings:
-        results = {**findings.results, "account": made}
-        return dataclasses.replace(findings, results=results, notes=(*findings.notes, *notes))
-
-    finish = outcome.finish
-    return dataclasses.replace(outcome, findings=add(outcome.findings), finish=finish and (lambda: add(finish())))
-
-
-def up_to_now(outcome: "Outcome") -> "Outcome":
-    """The outcome, with the time that has passed since its account was closed, as for a sweep."""
-    made = outcome.findings.results.get("account")
-    return outcome if made is None else added_to(outcome, made.extended(perf_counter()))

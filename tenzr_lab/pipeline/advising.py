@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tenzr_lab.advice.notes import CANNOT_TUNE, Advised
-from tenzr_lab.analysis.findings import Findings
+from tenzr_lab.advice.notes import CANNOT_TUNE
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays
 from tenzr_lab.errors import StoppedShort
+from tenzr_lab.findings import Outcome
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline.options import Options
-from tenzr_lab.pipeline.session import Session
+from tenzr_lab.pipeline.subject import Subject
 from tenzr_lab.timing.rerun import Cell
-
-if TYPE_CHECKING:
-    from tenzr_lab.pipeline.run import Outcome, Subject
 
 
 class Adviser:
     """Make it just before the code's real run. `flag` is how the user would ask for tuning."""
 
-    def __init__(
-        self, session: Session, options: Options, file: str, cell: Cell | None, found: list[Note], flag: str = "--tune"
-    ) -> None:
-        self._cache, self._options, self._file, self._flag = session.cache, options, file, flag
+    def __init__(self, options: Options, file: str, cell: Cell | None, found: list[Note], flag: str = "--tune") -> None:
+        self._options, self._file, self._flag = options, file, flag
         self._start: runner.Start | None = None
         if options.tune and cell is not None:
             from tenzr_lab.advice import runner
@@ -55,7 +50,6 @@ class Adviser:
                 record,
                 self._file,
                 variables,
-                self._cache,
                 options.tune or options.budget,
                 # A compile in the background would distort the trials.
                 subject.rerun if options.time is not False and outcome.finish is None else None,
@@ -68,15 +62,5 @@ class Adviser:
                 advised = search.advise(request)
         if advised is None and not remarks:
             return outcome
-
-        def add(findings: Findings) -> Findings:
-            notes = (*findings.notes, *remarks, *(advised.notes if advised else ()))
-            return dataclasses.replace(findings, notes=notes, results={**findings.results, "advice": advised})
-
-        finish = outcome.finish
-        return dataclasses.replace(outcome, findings=add(outcome.findings), finish=finish and (lambda: add(finish())))
-
-
-def was_interrupted(outcome: Outcome) -> bool:
-    """Whether Ctrl-C ended the search."""
-    return isinstance(advised := outcome.findings.results.get("advice"), Advised) and advised.was_interrupted
+        remarks += advised.notes if advised else ()
+        return outcome.changed(lambda found: dataclasses.replace(found, advice=advised).with_notes(*remarks))

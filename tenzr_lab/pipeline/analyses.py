@@ -8,32 +8,34 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from tenzr_lab import notes
 from tenzr_lab.notes import Note
 
 if TYPE_CHECKING:
-    from tenzr_lab.analysis.findings import Findings, Part, Values
+    from tenzr_lab.analysis.part import Part, Values
+    from tenzr_lab.findings import Findings
+    from tenzr_lab.timing.table import Row
     from tenzr_lab.views.page import Page, View
     from tenzr_lab.views.report import Views
 
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
-    """One row of the table."""
+    """A row of the table whose result is computed from a `Part`."""
 
     name: str
     """What `--show` calls it."""
     title: str
     """The heading of its view. `views.page.TABS` says which tab that is in."""
-    needs: Literal["cell", "program", "stablehlo", "executable", "hlo", "values", "a run"]
+    needs: Literal["program", "stablehlo", "executable", "hlo", "values", "a run"]
     """Without this it does not run. `values` are the cell's own arrays, which a report does not keep.
     `a run` is those, with an executable that may run on them."""
-    compute: str | None
+    compute: str
     """Takes the `Part`, and also `Values` if it needs them. Returns a frozen result, or None if there is nothing
-    to say. The result's `notes`, if it has any, join the report's. None if a step of the run makes the result."""
+    to say. The result's `notes`, if it has any, join the report's."""
     view: str
     """Takes the result, and returns the view's `Content`."""
     runs: Literal["when read", "when asked"] = "when read"
@@ -57,9 +59,30 @@ class Analysis:
         return self.needs in ("values", "a run")
 
 
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """A row of the table whose result a step of the run has left in the `Findings`. Its fields are as in `Analysis`."""
+
+    name: str
+    title: str
+    read: Callable[[Findings], Any]
+    """Returns the result, or None if there is nothing to show."""
+    view: str
+    opens: bool = False
+    otherwise: str = ""
+    flag: str = ""
+    """The name of another row, if `--show` opens this view with that one and has no name for it."""
+
+
+def _timings(found: Findings) -> Sequence[Row] | None:
+    from tenzr_lab.analysis.costs.counts import untimed_rows
+
+    return found.rows or (found.main and untimed_rows(found.main)) or None
+
+
 _NOT_REPEATED = "the call was not repeated, and its own run did not give this; --budget and --show numerics allow more"
 _OF_STAGES = functools.partial(Analysis, is_linked=True, is_static=True)
-TABLE = (
+TABLE: tuple[Analysis | Reading, ...] = (
     Analysis("source", "Source", "program", "analysis.stages.source:blocks", "views.explorer:source", is_linked=True),
     _OF_STAGES("program", "Program", "program", "analysis.stages.listing:program_listing", "views.explorer:listing"),
     _OF_STAGES("graph", "Graph", "program", "analysis.explorer.graph:graphs", "views.graph:content"),
@@ -76,21 +99,26 @@ TABLE = (
         "when asked",
         opens=True,
     ),
-    Analysis(
+    Reading(
         "targets",
         "Targets",
-        "cell",
-        None,
+        lambda found: found.targets,
         "views.targets:content",
         opens=True,
         otherwise="Add --target, as in --target t4,a100.",
     ),
-    Analysis("plot", "Plot", "cell", None, "views.plots:tab", opens=True, otherwise="Only a sweep has a plot."),
-    Analysis(
+    Reading(
+        "plot",
+        "Plot",
+        lambda found: found.plotted or None,
+        "views.plots:tab",
+        opens=True,
+        otherwise="Only a sweep has a plot.",
+    ),
+    Reading(
         "advice",
         "Advice",
-        "cell",
-        None,
+        lambda found: found.advice,
         "views.advice:content",
         otherwise="No rule found anything that is worth a trial. --tune tries more.",
     ),
@@ -144,7 +172,7 @@ TABLE = (
         "when asked",
         unasked="Add --show passes to see what each pass of the compiler changed.",
     ),
-    Analysis("agreement", "Agreement", "executable", None, "views.numerics:verdict"),
+    Reading("agreement", "Agreement", lambda found: found.main, "views.numerics:verdict"),
     Analysis(
         "numerics",
         "Digits",
@@ -155,20 +183,26 @@ TABLE = (
         unasked="Add --show numerics to see how many digits each line loses against float64.",
         is_linked=True,
     ),
-    Analysis("cache", "Cache", "executable", None, "views.cache:content"),
-    Analysis("account", "Where the time went", "cell", None, "views.account:content"),
-    Analysis(
+    Reading("cache", "Cache", lambda found: found.main and found.main.cache, "views.cache:content"),
+    Reading("account", "Where the time went", lambda found: found.account, "views.account:content"),
+    Reading(
+        "parts",
+        "Parts of the cell",
+        lambda found: found if found.of_parts else None,
+        "views.report:parts",
+        flag="account",
+    ),
+    Reading(
         "compiles",
         "JAX's compiles",
-        "cell",
-        None,
+        lambda found: found.compiles or None,
         "views.compiles:content",
         otherwise="JAX compiled nothing while the cell ran.",
     ),
-    Analysis("timings", "Timings", "cell", None, "views.timings:content"),
+    Reading("timings", "Timings", _timings, "views.timings:content"),
 )
-BY_NAME = {analysis.name: analysis for analysis in TABLE}
-VIEWS = {analysis.name: analysis.title for analysis in TABLE}
+ANALYSES = {row.name: row for row in TABLE if isinstance(row, Analysis)}
+VIEWS = {row.name: row.title for row in TABLE if isinstance(row, Analysis) or not row.flag}
 
 
 def resolve(function: str) -> Callable[..., Any]:
@@ -177,27 +211,27 @@ def resolve(function: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"tenzr_lab.{module}"), name)
 
 
-def run_due(part: Part, values: Values | None, show: tuple[str, ...], found: list[Note]) -> None:
+def run_asked(part: Part, values: Values | None, show: tuple[str, ...], found: list[Note]) -> Part:
     """Run the analyses that cannot wait until they are read, and add their notes to `found`."""
-    for analysis in TABLE:
-        if analysis.runs == "when asked" and analysis.name in show and analysis.compute is not None:
+    for analysis in ANALYSES.values():
+        if analysis.runs == "when asked" and analysis.name in show:
             with notes.attempt(f"running the analysis {analysis.title}", found):
-                found += getattr(result(analysis.name, part, values), "notes", ())
+                part = analysed(analysis.name, part, values)
+                found += getattr(part.results.get(analysis.name), "notes", ())
+    return part
 
 
-def result(name: str, part: Part, values: Values | None = None) -> Any | None:
-    """An analysis's result for a part, computed at most once. None if the part lacks what it needs."""
-    analysis = BY_NAME[name]
-    if name not in part.results and analysis.compute is not None and _has(analysis.needs, part, values):
-        part.results[name] = resolve(analysis.compute)(*((part, values) if analysis.takes_values else (part,)))
-    return part.results.get(name)
+def analysed(name: str, part: Part, values: Values | None = None) -> Part:
+    """The part with an analysis's result; the same part if it has the result, or lacks what the analysis needs."""
+    analysis = ANALYSES[name]
+    if name in part.results or not _has(analysis.needs, part, values):
+        return part
+    return part.with_result(name, resolve(analysis.compute)(*((part, values) if analysis.takes_values else (part,))))
 
 
-def asked_so_far(findings: Findings) -> list[str]:
-    """The results that the parts have only because they were asked for. Reading `report.memory` adds one."""
-    return [
-        row.name for part in findings.parts for row in TABLE if row.runs == "when asked" and row.name in part.results
-    ]
+def result(name: str, part: Part) -> Any | None:
+    """An analysis's result, computed unless the part has it. None if the part lacks what the analysis needs."""
+    return analysed(name, part).results.get(name)
 
 
 def _has(need: str, part: Part, values: Values | None = None) -> bool:
@@ -227,42 +261,48 @@ def page(findings: Findings, name: str | None = "report") -> Page:
     part, problems, counted, views = led.main, list[Note](), None, list["View"]()
     if part is not None:
         with notes.attempt("summing up the executable", problems):
-            counted = counts(part, may_compile="targets" in led.results)  # Their table has compiled it.
-        with notes.attempt("choosing the views", problems):
-            maker = report.Views(led, part, name, is_of_a_part=led is not findings)
-            views += filter(None, (_view(analysis, led, part, maker) for analysis in TABLE))
-            if led.of_parts:
-                parts = maker.of("parts", "Parts of the cell", lambda: led, report.parts)
-                views.append(dataclasses.replace(parts, is_open="account" in led.show))
-    return report.page(dataclasses.replace(led, notes=(*led.notes, *problems)), counted, views)
+            counted = counts(part, may_compile=led.targets is not None)  # Their table has compiled it.
+        maker = report.Views(led, part, name, is_of_a_part=led is not findings)
+        for row in TABLE:
+            with notes.attempt(f"preparing the {row.title} view", problems):
+                view = (
+                    _read_view(row, led, maker) if isinstance(row, Reading) else _computed_view(row, led, part, maker)
+                )
+                views += filter(None, [view])
+    return report.page(led.with_notes(*problems), counted, views)
 
 
-def _view(analysis: Analysis, findings: Findings, part: Part, views: Views) -> View | None:
-    from tenzr_lab.views.report import saying
+def _read_view(row: Reading, findings: Findings, views: Views) -> View | None:
+    is_asked = (row.flag or row.name) in findings.show
+    if (found := row.read(findings)) is None:
+        return views.saying(row.name, row.title, row.otherwise, is_open=True) if is_asked and row.otherwise else None
+    if not is_asked and getattr(found, "is_empty", False):
+        return None
+    return views.of(row.name, row.title, lambda: found, resolve(row.view), is_open=is_asked or row.opens)
 
+
+def _computed_view(analysis: Analysis, findings: Findings, part: Part, views: Views) -> View | None:
     name, is_asked = analysis.name, analysis.name in findings.show
+    saying = functools.partial(views.saying, name, analysis.title, is_open=is_asked)
 
-    def filled(get: Callable[[], Any], version: str | None) -> View:
-        made = views.of(
-            name, analysis.title, get, resolve(analysis.view), is_linked=analysis.is_linked, version=version
-        )
-        return dataclasses.replace(made, is_open=is_asked or analysis.opens)
+    def filled(get: Callable[[], Any], version: str | None = "" if analysis.is_static else None) -> View:
+        view, is_open = resolve(analysis.view), is_asked or analysis.opens
+        return views.of(name, analysis.title, get, view, is_open=is_open, is_linked=analysis.is_linked, version=version)
 
-    version = "" if analysis.is_static else None
-    is_lazy = analysis.compute is not None and analysis.runs == "when read" and _has(analysis.needs, part)
+    is_lazy = analysis.runs == "when read" and _has(analysis.needs, part)
     if is_lazy and not analysis.opens:
-        return filled(functools.partial(result, name, part), version)
+        return filled(functools.cache(functools.partial(result, name, part)))
     # Whether there is a view at all depends on the result.
-    ready = result(name, part) if is_lazy else {"agreement": part, **part.results, **findings.results}.get(name)
+    ready = result(name, part) if is_lazy else part.results.get(name)
     if ready is not None:
-        return filled(lambda: ready, version) if is_asked or not getattr(ready, "is_empty", False) else None
+        return filled(lambda: ready)
     if is_asked and analysis.otherwise and (name in part.results or _has(analysis.needs, part)):
-        return saying(name, analysis.title, analysis.otherwise, is_open=True)
-    if is_asked and analysis.compute is not None:
+        return saying(analysis.otherwise)
+    if is_asked:
         why = notes.why_not_timed(findings.notes).message if findings.notes else _NOT_REPEATED
-        return saying(name, analysis.title, f"There is nothing to show: {why}.", is_open=True)
-    if is_asked or part.executable is None:
+        return saying(f"There is nothing to show: {why}.")
+    if part.executable is None:
         return None
     if analysis.preview and (preview := resolve(analysis.preview)(part)) is not None:
         return filled(*preview)
-    return saying(name, analysis.title, analysis.unasked, is_open=False) if analysis.unasked else None
+    return saying(analysis.unasked) if analysis.unasked else None

@@ -10,8 +10,9 @@ from typing import Any
 
 from tenzr_lab import units
 from tenzr_lab.analysis.costs import counts
-from tenzr_lab.analysis.findings import Part
 from tenzr_lab.analysis.numerics import agreement, checks
+from tenzr_lab.analysis.part import Part
+from tenzr_lab.analysis.stages import recompiling
 from tenzr_lab.cache.store import uncounted
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, jaxprs, settings
@@ -199,7 +200,7 @@ def _donating(checked: CheckedExecutable, options: Options) -> Executable | None
     if checked.executable.compiler != "xla" or not (donated := variants.reusable_inputs(checked.record)):
         return None
     with options.compiling() as budget:
-        return variants.donating(checked.program, checked.executable, donated, checked.choice, budget)
+        return recompiling.donating(checked.program, checked.executable, donated, checked.choice, budget)
 
 
 def _measure(
@@ -287,9 +288,7 @@ def _has_op_by_op(checked: CheckedExecutable) -> bool:
     """Whether running it op by op is possible, and differs from running it as written."""
     program, record = checked.program, checked.record
     is_possible = program.op_count > 1 and not program.effects and not record.spans_processes
-    return (
-        is_possible and record.whole is None and any(unjitted.is_jitted_by_user(step.call) for step in _steps(record))
-    )
+    return is_possible and record.whole is None and any(jaxprs.is_jitted_by_user(step.call) for step in _steps(record))
 
 
 def _steps(record: Record) -> list[Step]:
@@ -298,16 +297,14 @@ def _steps(record: Record) -> list[Step]:
 
 def _has_list_built_in(record: Record) -> bool:
     """Whether a jitted function was given so many Python numbers that passing them is much of its cost."""
-    jitted = (
-        step for step in _steps(record) if len(step.inputs) >= _LONG_LIST and unjitted.is_jitted_by_user(step.call)
-    )
+    jitted = (step for step in _steps(record) if len(step.inputs) >= _LONG_LIST and jaxprs.is_jitted_by_user(step.call))
     return any(sum(isinstance(atom, Constant) for atom in step.inputs) >= _LONG_LIST for step in jitted)
 
 
 def _jitted(record: Record) -> str:
     """`wholly` if the code is one compiled call already, and `partly` if it calls a jitted function among others."""
     steps = _steps(record)
-    is_users = any(unjitted.is_jitted_by_user(step.call) for step in steps)
+    is_users = any(jaxprs.is_jitted_by_user(step.call) for step in steps)
     if len(steps) == 1 and steps[0].call.primitive.name == "jit" and (is_users or not jaxprs.inlined(steps[0].call)):
         assert record.replay is not None
         # Compiled whole, it would leave out the work for a result that is not used.

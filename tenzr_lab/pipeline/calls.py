@@ -23,7 +23,6 @@ from tenzr_lab.program.builder import body_of
 from tenzr_lab.program.evaluate import evaluate
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Step, Value, count_ops, needed_for
 from tenzr_lab.program.source import line_in
-from tenzr_lab.timing.unjitted import is_jitted_by_user
 
 _MAX_CALLS = 3
 _MAX_NUMBERS = 32
@@ -40,11 +39,11 @@ _NOT_WHOLE = Wording(
 def only_call(record: Record) -> Op | None:
     """The call of a jitted function, if the record's program is that and nothing else."""
     found = () if record.program is None else record.program.ops
-    return found[0] if len(found) == 1 and is_jitted_by_user(found[0].call) else None
+    return found[0] if len(found) == 1 and jaxprs.is_jitted_by_user(found[0].call) else None
 
 
 def is_large(op: Op) -> bool:
-    return is_jitted_by_user(op.call) and count_ops([op]) >= LARGE_OPS
+    return jaxprs.is_jitted_by_user(op.call) and count_ops([op]) >= LARGE_OPS
 
 
 def as_jax_compiled(record: Record, file: str, *, may_split: bool) -> list[Record]:
@@ -59,7 +58,9 @@ def as_jax_compiled(record: Record, file: str, *, may_split: bool) -> list[Recor
 
     def is_costly(op: Op) -> bool:
         """Compiling it with other ops would be slow, or the result could not be run for lack of its inputs."""
-        return is_large(op) or (is_jitted_by_user(op.call) and any(arrays.is_deleted(data.get(a)) for a in op.inputs))
+        return is_large(op) or (
+            jaxprs.is_jitted_by_user(op.call) and any(arrays.is_deleted(data.get(a)) for a in op.inputs)
+        )
 
     if (op := only_call(record)) is not None:
         numbers = sum(isinstance(atom, Constant) for atom in op.inputs)

@@ -7,11 +7,11 @@ import dataclasses
 import math
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenzr_lab import notes, units
-from tenzr_lab.analysis.findings import Part
 from tenzr_lab.analysis.numerics import agreement, checks, faults
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, capping, settings
 from tenzr_lab.compat.profiling import ProfiledCalls
@@ -21,12 +21,10 @@ from tenzr_lab.notes import Note, Wording, attempt
 from tenzr_lab.pipeline import benchmark, calls, grid, variants
 from tenzr_lab.pipeline.benchmark import CheckedExecutable
 from tenzr_lab.pipeline.options import Options
+from tenzr_lab.pipeline.subject import Subject
 from tenzr_lab.program import endless
 from tenzr_lab.program.ir import first_line_of, walk
 from tenzr_lab.timing.measure import wait
-
-if TYPE_CHECKING:
-    from tenzr_lab.pipeline.run import Subject
 
 # The executable returns all at once the results that the cell showed one at a time and dropped.
 _MAX_DROPPED_BYTES = 256 * 10**6
@@ -78,14 +76,16 @@ def checked(
                 found.append(made)
                 return part, None
             safe = made
-            ready = _compared(*safe, subject, options, found)
+            judged, ready = _compared(*safe, subject, options, found)
     except StoppedShort as stopped:
         found.append(note := _on_a_loop(*safe, stopped, limit))
         return dataclasses.replace(part, agrees=False) if note.fields.get("never_ends") else part, None
-    return dataclasses.replace(part, agrees=ready.agrees, max_abs_diff=ready.max_abs_diff), ready
+    return dataclasses.replace(part, agrees=judged.agrees, results=judged.results), ready
 
 
-def _compared(part: Part, record: Record, subject: Subject, options: Options, found: list[Note]) -> CheckedExecutable:
+def _compared(
+    part: Part, record: Record, subject: Subject, options: Options, found: list[Note]
+) -> tuple[Part, CheckedExecutable]:
     executable = part.executable
     assert executable is not None
     with settings.without_recording(), settings.applied(part.program.settings):
@@ -98,8 +98,9 @@ def _compared(part: Part, record: Record, subject: Subject, options: Options, fo
         if any(grid.is_dtype(value) for _, value in subject.point):
             with attempt("evaluating in float64", found):
                 error = checks.float64_error(record, compiled, subject.unrounded)
-    verdict = judged.max_abs_diff, judged.agrees
-    return CheckedExecutable(part.program, record, executable, subject.rerun, seconds, *verdict, part.choice, error)
+    verdict = judged.results["agreement"].max_abs_diff, judged.agrees
+    ready = CheckedExecutable(part.program, record, executable, subject.rerun, seconds, *verdict, part.choice, error)
+    return judged, ready
 
 
 def _judged(
@@ -125,7 +126,7 @@ def _judged(
             search=not subject.point and part.choice.compiler is options.compiler[0],
         )
     found += verdict.notes
-    return dataclasses.replace(part, agrees=verdict.agrees, max_abs_diff=verdict.max_abs_diff)
+    return dataclasses.replace(part, agrees=verdict.agrees).with_result("agreement", verdict)
 
 
 def expected_seconds(record: Record) -> float:

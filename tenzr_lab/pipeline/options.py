@@ -14,7 +14,7 @@ from tenzr_lab.compilers import cards, job
 from tenzr_lab.compilers.protocol import Compiler, CompilerChoice, CompilerOptions
 from tenzr_lab.limits import LEAST_SECONDS, Limits
 from tenzr_lab.pipeline import spelling
-from tenzr_lab.pipeline.analyses import TABLE, VIEWS
+from tenzr_lab.pipeline.analyses import ANALYSES, TABLE, VIEWS
 from tenzr_lab.pipeline.spelling import folded
 from tenzr_lab.units import listing
 
@@ -145,7 +145,7 @@ class Options:
     @property
     def limits_on_running(self) -> Limits:
         """None are set if the user has asked for something that runs the program again."""
-        needs_values = any(analysis.takes_values and analysis.name in self.show for analysis in TABLE)
+        needs_values = any(ANALYSES[name].takes_values for name in self.show if name in ANALYSES)
         return Limits() if self.time or self.has_budget or self.tune or needs_values else self.limits
 
     @contextlib.contextmanager
@@ -231,7 +231,7 @@ def _views(value: object) -> tuple[str, ...]:
     words, views = _words(value), list[str]()
     if any(word.lower() == "all" for word in words):
         # The views that open by themselves belong to a flag or to a kind of program.
-        views = [analysis.name for analysis in TABLE if not analysis.opens]
+        views = [row.name for row in TABLE if row.name in VIEWS and not row.opens]
         words = [word for word in words if word.lower() != "all"]
     while words:
         # A label may be several words, so the longest run of words that names a view is taken.

@@ -1,33 +1,24 @@
 """A cell of several parts: each takes the steps of a run, within one compile budget, and their findings are joined."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays
+from tenzr_lab.findings import Findings, Outcome
 from tenzr_lab.notes import Note, attempt, is_still_compiling
 from tenzr_lab.pipeline import calls
 from tenzr_lab.pipeline.options import Options
-
-if TYPE_CHECKING:
-    from tenzr_lab.pipeline.run import Outcome, Subject
+from tenzr_lab.pipeline.session import Session
+from tenzr_lab.pipeline.steps import examine
+from tenzr_lab.pipeline.subject import Subject
 
 # These say what to expect of one part's figures. They would be noise about the setting up of a loop.
 _KINDS_LEFT_TO_THEIR_PART = ("no-inputs", "unrecorded")
 
 
-def examine_each(
-    examine: Callable[[Record, Subject, Options, Findings], Outcome],
-    record: Record,
-    subject: Subject,
-    options: Options,
-    begun: Findings,
-) -> Outcome:
+def examine_each(session: Session, record: Record, subject: Subject, options: Options, begun: Findings) -> Outcome:
     """Examine a record and the parts before and after it: itself first, and then the others, longest first."""
     main, records = len(record.before), [*record.before, dataclasses.replace(record, before=(), after=())]
     records += record.after
@@ -39,12 +30,12 @@ def examine_each(
     outcomes: dict[int, Outcome] = {}
     for index in sorted(range(len(records)), key=lambda i: (i != main, -records[i].stretch.seconds)):
         if index == main:
-            outcomes[index] = examine(records[index], subject, options, begun)
+            outcomes[index] = examine(session, records[index], subject, options, begun)
         else:
             name = f"{subject.name} ({records[index].stretch.label})"
             other = dataclasses.replace(subject, name=name, origin=f"{subject.origin} part {index}", text=None)
             left = _what_is_left(options, list(outcomes.values()), len(records) - 1)
-            outcomes[index] = examine(records[index], other, left, Findings())
+            outcomes[index] = examine(session, records[index], other, left, Findings())
     each = [outcomes[index] for index in range(len(records))]
     # Only these are kept for later, since a record holds arrays.
     stretches = [Findings(notes=one.notes, stretch=one.stretch) for one in records]
@@ -98,12 +89,12 @@ def _joined(each: Sequence[Findings], recorded: Sequence[Findings], main: int) -
     latest = max(states, key=lambda state: state.stats.hits + state.stats.misses, default=None)
     joined: list[Note] = []
     for index, (found, seconds) in enumerate(zip(each, _seconds(each), strict=True)):
-        (part,), results = found.parts, found.results
+        (part,) = found.parts
         if part.cache is not None and latest is not None:
             cache = dataclasses.replace(part.cache, stats=latest.stats, recent=latest.recent)
-            part, results = dataclasses.replace(part, cache=cache), {**results, "cache": cache}
+            part = dataclasses.replace(part, cache=cache)
         stretch = dataclasses.replace(found.stretch, seconds=seconds)
-        each[index] = dataclasses.replace(found, parts=(part,), results=results, stretch=stretch)
+        each[index] = dataclasses.replace(found, parts=(part,), stretch=stretch)
         joined += [
             note
             for note in found.notes

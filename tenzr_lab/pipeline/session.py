@@ -10,11 +10,11 @@ from typing import Any
 
 import cachetools
 
+from tenzr_lab import memos
 from tenzr_lab.cache.cache import Cache, ledger_of
 from tenzr_lab.cache.outline import Outline
 from tenzr_lab.capture.building import LastRuns
 from tenzr_lab.errors import first_line
-from tenzr_lab.program import evaluate
 from tenzr_lab.recompiles.monitor import CompileMonitor
 from tenzr_lab.timing.table import Tables
 
@@ -59,7 +59,7 @@ class Session:
         self.tables, self.last_runs = Tables(), LastRuns()
         self.misses.clear()
         self.compiles.clear()
-        evaluate.forget_capped()
+        memos.clear_tables()
         if self.unfinished:
             self.last_report, self.unfinished = None, ""
 

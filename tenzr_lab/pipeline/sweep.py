@@ -13,16 +13,17 @@ import numpy as np
 
 from tenzr_lab import notes, units
 from tenzr_lab.analysis.costs import counts
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import LimitError
+from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import bytecode, names, objects
 from tenzr_lab.introspect.bytecode import assigned_names
 from tenzr_lab.notes import Note
 from tenzr_lab.pipeline import benchmark, edits, grid
 from tenzr_lab.pipeline.options import DEFAULT_BUDGET, Options, closest
-from tenzr_lab.pipeline.run import Run, origin_of
+from tenzr_lab.pipeline.run import Run
 from tenzr_lab.pipeline.session import Session
+from tenzr_lab.pipeline.subject import origin_of
 from tenzr_lab.timing.rerun import Cell
 from tenzr_lab.timing.table import Point, Row, axes_of, failed_row
 from tenzr_lab.units import seconds
@@ -164,7 +165,7 @@ class CellSweep:
         """Add the sweep's rows to the real run's findings. On Ctrl-C, `interrupted` is set and the rows so far stay."""
         gone = names.deleted_array(self._roots, self._cell.globals)
         if gone is not None and gone != self._gone_before:
-            return dataclasses.replace(real, notes=(*real.notes, notes.CANNOT_SWEEP.at(None, name=gone)))
+            return real.with_notes(notes.CANNOT_SWEEP.at(None, name=gone))
         namespace, after = self._cell.locals, dict(self._cell.locals)
         origin, rows = origin_of(self._text, self._options), list[Row]()
         try:
@@ -188,8 +189,7 @@ class CellSweep:
         tables.change(origin, lambda row: edits.in_sweep(row, inputs))
         table, has_plot = tables.rows(origin), sum(not math.isnan(row.jit_s) for row in rows) > 1
         tables.mark_as_earlier(origin)
-        results = {**real.results, "timings": table or None, "plot": rows if has_plot else None}
-        return dataclasses.replace(real, rows=table, results=results, notes=(*real.notes, *self._notes(rows)))
+        return dataclasses.replace(real, rows=table, plotted=rows if has_plot else ()).with_notes(*self._notes(rows))
 
     def _notes(self, rows: Sequence[Row]) -> list[Note]:
         found = []

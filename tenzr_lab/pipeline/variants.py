@@ -1,34 +1,25 @@
-"""Variants of an executable that are made only to be run here: with stubs for callbacks, capped loops, or donation.
-
-They are no entries of the cache, and count as no lookups. Each lasts as long as the executable that it stands for.
-"""
+"""Which variant of a program is compiled and run: with donation, with stubs for callbacks, or with capped loops."""
 
 import dataclasses
-import functools
-import threading
-import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tenzr_lab import notes
-from tenzr_lab.analysis.findings import Part
-from tenzr_lab.cache import borrowing
+from tenzr_lab.analysis.part import Part
+from tenzr_lab.analysis.stages import recompiling
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, callbacks, capping, settings
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.pjrt import Xla
-from tenzr_lab.compilers.protocol import CappedForm, Compiled, CompilerChoice, Executable
+from tenzr_lab.compilers.protocol import CompilerChoice, Executable
 from tenzr_lab.notes import Note, Wording
 from tenzr_lab.pipeline import calls
 from tenzr_lab.pipeline.options import Options
 from tenzr_lab.program import endless
 from tenzr_lab.program.builder import with_call
-from tenzr_lab.program.endless import CappedProgram
 from tenzr_lab.program.ir import Op, first_line_of
 from tenzr_lab.program.program import Program
-from tenzr_lab.timing import donation, isolation
+from tenzr_lab.timing import donation
 from tenzr_lab.timing.measure import wait
 
 NOT_RUN = "so the program was compiled but neither compared nor timed"
@@ -37,37 +28,6 @@ _STILL_COMPILING = Wording(
     "limit",
     f"a copy that is safe to run is still compiling, {NOT_RUN}; run the cell again, or raise --compile-budget",
 )
-
-_variants: weakref.WeakKeyDictionary[Compiled, dict[object, Future[dict[str, Any]]]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-
-
-def _variant(
-    executable: Executable, kind: object, program: Program, choice: CompilerChoice, budget: float | None
-) -> Executable | None:
-    """`executable`, with its key and compile times, but running `program`. None if that is still compiling."""
-    with _lock:
-        known = _variants.setdefault(executable.compiled, {})
-        if kind not in known or (known[kind].done() and known[kind].exception()):
-            known[kind] = waiting.in_background(functools.partial(_compile, program, choice, executable.compiled))
-    if not waiting.wait_for(known[kind], time.perf_counter(), budget):
-        return None
-    return dataclasses.replace(executable, **known[kind].result())
-
-
-def _compile(program: Program, choice: CompilerChoice, original: Compiled) -> dict[str, Any]:
-    is_capped = isinstance(program, CappedProgram)
-    # JAX warns of a donated buffer that it cannot use, and has told the user so already.
-    with settings.without_recording(), settings.applied(program.settings), isolation.without_warnings():
-        is_usual = type(choice.compiler) is Xla and not choice.options and not is_capped
-        module, compiled = (is_usual and borrowing.borrow(program)) or choice.compile(program)
-    if isinstance(program, CappedProgram):
-        return {"compiled": original.through(CappedForm(program, compiled, module.sites))}
-    return {
-        "compiled": dataclasses.replace(compiled, seconds=original.seconds),
-        "stablehlo": module.text,
-        "sites": module.sites(),
-    }
 
 
 def donated_inputs(record: Record) -> list[int]:
@@ -101,51 +61,16 @@ def to_look_up(record: Record, choice: CompilerChoice) -> Program:
     return as_donated(record) if is_jaxs else record.program
 
 
-def _on_copies(executable: Executable, donated: tuple[int, ...]) -> Executable:
-    """An executable that donates these inputs, as one that leaves them alone. `donating` gives the original back."""
-    compiled = executable.compiled
-
-    def run(*inputs: Any, donate: Callable[..., list[Any]] = compiled.run) -> list[Any]:
-        is_copied = (index in donated and arrays.is_device_array(data) for index, data in enumerate(inputs))
-        return donate(
-            *(arrays.device_copy(data) if copy else data for data, copy in zip(inputs, is_copied, strict=True))
-        )
-
-    with _lock:
-        if "on copies" not in (known := _variants.setdefault(compiled, {})):
-            # Copies of `compiled`, since an entry that held its own key would never be freed.
-            original, copying = dataclasses.replace(compiled), dataclasses.replace(compiled, run=run)
-            known["on copies"] = waiting.finished({"compiled": copying})
-            _variants[copying] = {donated: waiting.finished({"compiled": original})}
-    return dataclasses.replace(executable, **known["on copies"].result())
-
-
-def donating(
-    program: Program, executable: Executable, donated: tuple[int, ...], choice: CompilerChoice, budget: float | None
-) -> Executable | None:
-    """The variant that donates these inputs. None if its compile is over the budget."""
-    variant = _variant(executable, donated, program.donating(donated), choice, budget)
-    form = executable.compiled.capped
-    if variant is None or form is None or variant.compiled.borrowed_at is not None:
-        return variant
-    return _variant(variant, "capped", form.program.donating(donated), choice, budget)
-
-
 def with_donation(part: Part, record: Record) -> Part:
-    """The part, able to give its variant that donates what the code donates, also where the inputs are only shapes."""
+    """The part, with the program that donates what the code donates."""
     if record.replay is None or part.executable is None or part.executable.compiled.resident is not None:
         return part
     executable, program = part.executable, as_donated(record)
     if not (donated := program.convention.donated):
         return part
     if is_donating := bool(to_look_up(record, part.choice).convention.donated):
-        part = dataclasses.replace(part, executable=(executable := _on_copies(executable, donated)))
-
-    def variant() -> Part:
-        compiled = _variant(executable, donated, program, part.choice, None)
-        return dataclasses.replace(part, program=program, executable=compiled, results={})
-
-    return dataclasses.replace(part, donating=variant, is_compiled_donating=is_donating)
+        executable = recompiling.on_copies(executable, donated)
+    return dataclasses.replace(part, executable=executable, donating_program=program, is_compiled_donating=is_donating)
 
 
 def safe_to_run(part: Part, record: Record, options: Options) -> tuple[Part, Record] | Note:
@@ -181,10 +106,12 @@ def safe_to_run(part: Part, record: Record, options: Options) -> tuple[Part, Rec
         if record.spans_processes:
             raise capping.CannotCap("a program that spans processes")
         with options.compiling() as budget:
-            variant = _variant(executable, ("capped", needs_stubs), endless.capped(program), part.choice, budget)
+            variant = recompiling.variant(
+                executable, ("capped", needs_stubs), endless.capped(program), part.choice, budget
+            )
     elif needs_stubs:
         with options.compiling() as budget:
-            variant = _variant(executable, "stubs", program, part.choice, budget)
+            variant = recompiling.variant(executable, "stubs", program, part.choice, budget)
     if variant is None:
         return _STILL_COMPILING.at(line)
     if may_be_reached and _reaches_a_callback(variant, record.inputs):

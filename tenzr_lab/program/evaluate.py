@@ -15,28 +15,33 @@ A hook that records the largest result of every op, also inside jitted helpers, 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic, Protocol
 
-import cachetools
-
+from tenzr_lab import memos
 from tenzr_lab.compat import bodies, capping, jaxprs, observing, settings, sources
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Operation, OpId, Value
-
-if TYPE_CHECKING:
-    from tenzr_lab.program.program import Program
 
 Hook = Callable[[OpId, Op, list[Any]], Sequence[Any]]
 """Takes an op's id, the op and its operands, and returns its results."""
 
 # A cell whose loop returns a mask is searched for NaN on every run, and must not compile the loop each time.
-_capped: cachetools.LRUCache[Hashable, capping.Jitted] = cachetools.LRUCache(16)
-_lock = threading.Lock()
+_capped = memos.Table[capping.Jitted](16)
 
 _CALLS = frozenset({"jit", "remat2"})
 _CONTROL_FLOW = frozenset({"scan", "while", "cond", "custom_linear_solve"})
+
+
+class Function(Protocol):
+    """A `Program` or a `Body`."""
+
+    @property
+    def inputs(self) -> Sequence[Value]: ...
+    @property
+    def ops(self) -> Sequence[Op]: ...
+    @property
+    def results(self) -> Sequence[Atom]: ...
 
 
 class Evaluator(Generic[Operation]):
@@ -90,14 +95,7 @@ def run(_: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
 
 def capped(key: Hashable, function: Callable[..., Any]) -> capping.Jitted:
     """The function, jitted with its loops capped. Functions with one key must be alike, and share their compiles."""
-    with _lock:
-        return _capped.setdefault(key, capping.Jitted(function))
-
-
-def forget_capped() -> None:
-    """Let go of the capped functions, and of the constants that they hold."""
-    with _lock:
-        _capped.clear()
+    return _capped.setdefault(key, capping.Jitted(function))
 
 
 def stage(_: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
@@ -106,9 +104,9 @@ def stage(_: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
         return op.call.bind(operands)
 
 
-def evaluate(function: Program | Body, inputs: Sequence[Any], hook: Hook = run, within: OpId = ()) -> list[Any]:
+def evaluate(function: Function, inputs: Sequence[Any], hook: Hook = run, within: OpId = ()) -> list[Any]:
     """The results of a program, under the JAX settings that it was recorded with, or those of one body."""
-    with settings.applied(() if isinstance(function, Body) else function.settings):
+    with settings.applied(getattr(function, "settings", ())):
         return Evaluator(function.inputs, function.ops, function.results, within).run(inputs, hook)
 
 

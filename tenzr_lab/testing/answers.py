@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from tenzr_lab.analysis.costs import memory
-from tenzr_lab.analysis.findings import Findings, Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.summaries import summary
 from tenzr_lab.analysis.summaries.totals import CountedPart
 from tenzr_lab.cache.cache import Cache
@@ -16,6 +16,7 @@ from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture.lifetimes import Lifetimes
 from tenzr_lab.compat import sources
 from tenzr_lab.compat.retracing import Span
+from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import parsing
 from tenzr_lab.notes import Note
 from tenzr_lab.program.ir import Op
@@ -104,8 +105,8 @@ def without_checks(figures: Figures, found: Findings, checks: Checks) -> Figures
             live = dataclasses.replace(counted.live, lifetimes=histories, results={})
             programs[index] = dataclasses.replace(counted, live=live)
     # An earlier `print` may have compiled what the answer then used, so only later compiles are left out.
-    own = [each for total in found.results.get("compiles") or () if total.function for each in total.latest]
-    later = Counter(each.function for each in own if checks.is_later(each.stack))
+    own = [each for total in found.compiles or () if total.function for each in total.latest]
+    later = Counter(each.function for each in own if each.function and checks.is_later(each.stack))
     compiles = figures.compiles and dict(Counter(figures.compiles) - later)
     notes = [note for note in figures.notes if not checks.earned(note)]
     return Figures(programs, compiles, summary.why_incomplete(notes), notes, figures.environment)

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import Findings
 from tenzr_lab.analysis.numerics import agreement
 from tenzr_lab.api import load
 from tenzr_lab.api.report import Report, findings_of, last
 from tenzr_lab.compat import arrays, settings, sources
+from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import names, objects
 from tenzr_lab.pipeline import session
 from tenzr_lab.testing import answers, review

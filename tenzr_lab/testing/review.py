@@ -58,9 +58,8 @@ def _lines(part: CountedPart, figure: str) -> Sequence[LineFigures]:
     if part.live is None:
         return part.program.lines
     with attempt("finding the lines", list[Note]()):
-        if figure == "peak_bytes":
-            analyses.result("memory", part.live)
-        return summary.of_part(part.live, by_line=True).lines
+        live = analyses.analysed("memory", part.live) if figure == "peak_bytes" else part.live
+        return summary.of_part(live, by_line=True).lines
     return ()
 
 

@@ -13,7 +13,6 @@ import jax
 from tenzr_lab.compat import arrays, jaxprs, observing, profiling
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
 from tenzr_lab.compat.profiling import ProfiledCalls
-from tenzr_lab.timing.unjitted import is_jitted_by_user
 
 _MAX_FUNCTIONS, _MAX_CALLS = 8, 3
 _MAX_OPS_RUN = 50_000  # The profiler keeps about 1 kB for each kernel that is launched.
@@ -30,7 +29,7 @@ class CallProfiler:
         self._running = contextlib.ExitStack()
 
     def starting(self, call: Call, args: Sequence[Any]) -> None:
-        if is_jitted_by_user(call):
+        if jaxprs.is_jitted_by_user(call):
             self.stop()  # This call may come from a callback of the one before.
             with contextlib.suppress(Exception):  # The user's code is on the stack. The report says what is missing.
                 self._start(call, args)

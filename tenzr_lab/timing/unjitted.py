@@ -7,8 +7,7 @@ from typing import Any
 
 import jax
 
-from tenzr_lab.compat import arrays, capping, jaxprs, settings, sources
-from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.compat import arrays, capping, jaxprs, settings
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.program.evaluate import Evaluator
 from tenzr_lab.program.ir import Atom, Constant, Op, OpId, Value, count_ops
@@ -18,11 +17,6 @@ from tenzr_lab.timing.measure import Task, wait
 _MAX_OPS = 20_000
 _COMPILE_SECONDS = 0.02  # For one op, on a CPU.
 _LARGEST_ALIVE = 8  # Room is needed for this many of the largest result, which fusion may never have made.
-
-
-def is_jitted_by_user(call: Call) -> bool:
-    """Whether it is a call of a jitted function other than JAX's own, such as `jnp.sort`."""
-    return call.primitive.name == "jit" and not sources.is_jax_file(jaxprs.function_file(call.params["jaxpr"]))
 
 
 def task(program: Program, inputs: Sequence[Any], compile_seconds: float, budget: float, memory: float) -> Task | None:
@@ -76,7 +70,7 @@ def _opened(ops: Sequence[Op], results: Sequence[Atom], atoms: dict[Atom, Atom],
     for op in ops:
         operands = tuple(atoms.get(atom, atom) for atom in op.inputs)
         outputs: Sequence[Atom]
-        if is_jitted_by_user(op.call) or op.call.primitive.name == "remat2":
+        if jaxprs.is_jitted_by_user(op.call) or op.call.primitive.name == "remat2":
             body = op.operator.bodies[0]
             outputs = _opened(body.ops, body.results, dict(zip(body.inputs, operands, strict=True)), found)
         else:

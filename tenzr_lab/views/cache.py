@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import CacheState
 from tenzr_lab.analysis.numerics.opbyop import OpByOp
+from tenzr_lab.analysis.part import CacheState
 from tenzr_lab.cache.cache import Cache, entry_rows, event_rows
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.views import render

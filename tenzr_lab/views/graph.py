@@ -7,16 +7,15 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import cachetools
 import graphviz
 
-from tenzr_lab import files
+from tenzr_lab import files, memos
 from tenzr_lab.analysis.explorer.boxes import Node
 from tenzr_lab.analysis.explorer.graph import LineCosts, StageGraph
 from tenzr_lab.analysis.explorer.nesting import BACKWARD, FORWARD, Groups
@@ -27,8 +26,8 @@ from tenzr_lab.views.page import TITLES, Content, Links, Section, do_other_work,
 
 TIMEOUT = 5.0
 # Graphs that took too long. A cache hit must not wait for them again at once, but the machine may only have been busy.
-_timed_out: cachetools.TTLCache[int, bool] = cachetools.TTLCache(maxsize=1024, ttl=120)
-_lock = threading.Lock()
+_not_before = memos.Table[float](1024)
+_SECONDS_UNTIL_RETRY = 120
 # Turns DOT graphs on stdin, separated by NUL, into SVG, with the Graphviz that pygraphviz bundles.
 _WORKER = r"""
 import sys, pygraphviz
@@ -55,14 +54,11 @@ def svgs(sources: Sequence[str], timeout: float = TIMEOUT) -> Sequence[str]:
         TenzrError: Graphviz failed.
     """
     key = hash((*sources, timeout))
-    with _lock:
-        is_too_slow = key in _timed_out
-    if not is_too_slow:
+    if time.monotonic() >= (_not_before.get(key) or 0.0):
         try:
             return _svgs(tuple(sources), timeout)
         except subprocess.TimeoutExpired:
-            with _lock:
-                _timed_out[key] = True
+            _not_before.put(key, time.monotonic() + _SECONDS_UNTIL_RETRY)
     raise LimitError(f"laying out the graph took over {timeout:g} s")
 
 

@@ -3,9 +3,9 @@
 import math
 
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import Part
 from tenzr_lab.analysis.numerics import checks
 from tenzr_lab.analysis.numerics.digits import Digits, LineDigits, Output
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.views import timings
 from tenzr_lab.views.page import Content, Links, Table
 

@@ -9,13 +9,10 @@ import importlib.resources
 import itertools
 import re
 import sys
-import threading
 import unicodedata
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import cachetools
 
 from tenzr_lab import memos
 from tenzr_lab.compilers.protocol import Executable
@@ -38,8 +35,7 @@ _PIECES = {
 }
 _NOT_IN_A_URL = re.compile(r"""[^\w =:/,;()'"<>\[\].~-]+""", re.ASCII)
 
-_rendered: cachetools.LRUCache[tuple[str, ...], str] = cachetools.LRUCache(_MAX_CHARACTERS, lambda t: len(t) + 1000)
-_lock = threading.Lock()
+_rendered = memos.Table[str](_MAX_CHARACTERS, lambda text: len(text) + 1000)
 
 
 def appearance(program: Program, executable: Executable | None) -> str:
@@ -73,14 +69,10 @@ def rendered(view: View, medium: str, content: Callable[[], Content], render: Ca
     if view.appearance is None:
         return render(content())
     key = (medium, view.name, view.appearance())
-    with _lock:
-        if key in _rendered:
-            return _rendered[key]
-    text = render(made := content())
-    if not made.is_whole or len(text) > _MAX_CHARACTERS // 2:
-        return text  # A view that failed may work next time.
-    with _lock:
-        _rendered[key] = text
+    if (text := _rendered.get(key)) is None:
+        text = render(made := content())
+        if made.is_whole and len(text) <= _MAX_CHARACTERS // 2:  # A view that failed may work next time.
+            _rendered.put(key, text)
     return text
 
 

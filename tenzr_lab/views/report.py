@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tenzr_lab import notes, units
-from tenzr_lab.analysis import places
 from tenzr_lab.analysis.costs.counts import Counts
 from tenzr_lab.analysis.costs.memory import peak_as_it_ran, ran_as_compiled
-from tenzr_lab.analysis.findings import Findings, Part
 from tenzr_lab.analysis.numerics import checks
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages.listing import source_lines
+from tenzr_lab.findings import Findings, places_of
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import account, cache, render, timings
 from tenzr_lab.views.page import Content, Link, Links, Page, Table, View, without_line_names
@@ -32,9 +32,9 @@ _SAME_PEAK_SHARE, _SAME_PEAK_BYTES = 0.05, 100_000  # Two peaks that differ by l
 
 def page(found: Findings, counts: Counts | None, views: Sequence[View]) -> Page:
     part, is_timed = found.main, any(found.new_rows)
-    is_script = found.results.get("script") is not None
+    is_script = found.script is not None
     ranked = [_in_brief(note, is_script=is_script) for note in _shown_notes(found)]
-    blamed = places.of_notes(found, ranked) if is_script else []
+    blamed = places_of(found, ranked) if is_script else []
     has_footnote = any(row.caveat for row in found.rows[-_MAX_ROWS:]) or not is_timed
     most_rows = max(_MAX_ROWS - bool(ranked) - has_footnote, len(found.new_rows))
     footnotes = timings.caveats(found.rows, most_rows)
@@ -53,7 +53,7 @@ def page(found: Findings, counts: Counts | None, views: Sequence[View]) -> Page:
         footnotes=footnotes,
         notes=ranked,
         views=views,
-        bar=account.bar(found.results.get("account"), found.results.get("compiles") or ()),
+        bar=account.bar(found.account, found.compiles or ()),
         note_places=[f"{file}:{line}" if file else "" for file, line in blamed],
         note_links=[] if part is None or not ranked else _note_links(ranked, part),
     )
@@ -180,6 +180,7 @@ class Views:
         result: Callable[[], Any],
         view: Callable[..., Content],
         *,
+        is_open: bool,
         is_linked: bool = False,
         version: str | None = None,
     ) -> View:
@@ -196,7 +197,7 @@ class Views:
         as_html, as_text = (functools.partial(content, has_pictures=has) for has in (True, False))
         is_reusable = version is not None and not self._has_costs
         appearance = (lambda: f"{self._appearance()} {version}") if is_reusable else None
-        return View(name, title, False, as_html, as_text, appearance)
+        return View(name, title, is_open, as_html, as_text, appearance)
 
     def _pastable(self, content: Content) -> Content:
         def name(match: re.Match[str]) -> str:
@@ -209,7 +210,7 @@ class Views:
         sections = [section._replace(content=self._pastable(section.content)) for section in content.parts]
         return dataclasses.replace(content, caption=caption, parts=sections)
 
-
-def saying(name: str, title: str, sentence: str, *, is_open: bool) -> View:
-    """A view with nothing but a sentence."""
-    return View(name, title, is_open, lambda: Content(sentence), appearance=lambda: sentence)
+    @staticmethod
+    def saying(name: str, title: str, sentence: str, *, is_open: bool) -> View:
+        """A view with nothing but a sentence."""
+        return View(name, title, is_open, lambda: Content(sentence), appearance=lambda: sentence)

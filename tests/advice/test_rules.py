@@ -42,7 +42,7 @@ def test_a_change_passes_its_trial_and_gives_the_same_values_when_pasted(nb, onl
     nb.run(first)
     nb.run(case.setup)
     report = nb.tenzr(case.cell, "--tune")
-    found, expected = findings_of(report).results["advice"], left_by(nb)
+    found, expected = findings_of(report).advice, left_by(nb)
     patch = found.others[-1] if case.rule == "bfloat16-layers" else report.patch
     assert patch is not None, (report.notes, found.others)
     assert len(report.advice) <= 2
@@ -123,7 +123,7 @@ def random_arrays(signature, dtype, seed):
 )
 def test_no_change_is_proposed_where_none_would_be_right(nb, only, cell):
     nb.run(f"N = 96\n{SETUP}")
-    assert "advice" not in findings_of(nb.tenzr(cell)).results
+    assert findings_of(nb.tenzr(cell)).advice is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ TIMED = "--budget 50ms"
 
 
 def others(report):
-    return [(tried.rule, tried.outcome, tried.remark) for tried in findings_of(report).results["advice"].others]
+    return [(tried.rule, tried.outcome, tried.remark) for tried in findings_of(report).advice.others]
 
 
 def ideas(report):

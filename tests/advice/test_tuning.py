@@ -246,7 +246,7 @@ def test_a_change_of_precision_is_listed_apart_with_its_errors(nb, only, call):
             return jax.value_and_grad(lambda p: Net().apply(p, A))(params)
     """)
     report = nb.tenzr(f"loss, g = {call}", "--tune")
-    (tried,) = findings_of(report).results["advice"].others
+    (tried,) = findings_of(report).advice.others
     loss, gradient = map(float, re.findall(r"by ([0-9.e-]+)%", tried.remark))
     assert report.patch is None and not report.advice and tried.remark in str(report)
     assert 0 < loss < 2 and 0.05 < gradient < 2 and nb.ns["loss"].dtype == "float32"
@@ -349,7 +349,7 @@ def test_factors_are_not_computed_before_a_later_cell_changes_the_matrix(nb, onl
     assert nb.tenzr("w = S[0]\nfor i in range(12):\n    w = step(w)", "--tune").patch is None
     nb.run("K = np.eye(64, dtype='f')")
     report = nb.tenzr("for i in range(70):\n    K[0, 0] += 1\n    y = jnp.linalg.solve(K, S[0])")
-    assert "advice" not in findings_of(report).results
+    assert findings_of(report).advice is None
 
 
 def test_a_decorator_is_named_as_such_and_a_new_function_is_indented_like_the_rest(nb, only):

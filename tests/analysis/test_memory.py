@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import tenzr_lab as tz
 from tenzr_lab import units
 from tenzr_lab.analysis.costs import counts, memory
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import buffers, dump
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compat import arrays

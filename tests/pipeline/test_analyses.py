@@ -8,24 +8,26 @@ from tenzr_lab.pipeline import analyses
 from tests.support.shell import kinds
 
 
-@pytest.mark.parametrize("analysis", analyses.TABLE, ids=lambda analysis: analysis.name)
+@pytest.mark.parametrize("analysis", analyses.ANALYSES.values(), ids=lambda analysis: analysis.name)
 def test_each_row_names_real_functions_and_is_offered_by_show(nb, analysis):
-    assert all(callable(analyses.resolve(function)) for function in filter(None, (analysis.compute, analysis.view)))
+    assert all(callable(analyses.resolve(function)) for function in (analysis.compute, analysis.view))
     assert analysis.needs != "values" or analysis.runs != "when read", "a report keeps no values to read later"
     assert analysis.name in nb.run("%%tenzr --help\nx").out
 
 
-def test_an_analysis_runs_only_when_it_is_shown_or_read(nb):
-    report = nb.tenzr("y = jnp.tanh(x) * 7301", "--no-time --show fusion")
-    results, lazy = findings_of(report).main.results, {"graph", "hlo", "fusion", "passes", "profile"}
-    assert not lazy & results.keys()
-    assert "▾ Fusion" in str(report) and lazy & results.keys() == {"fusion"}
-    assert report.passes() and lazy & results.keys() == {"fusion", "passes"}
+def test_an_analysis_runs_only_when_it_is_shown_or_read(nb, monkeypatch):
+    ran, analysed = [], analyses.analysed
+    monkeypatch.setattr(analyses, "analysed", lambda name, *given: ran.append(name) or analysed(name, *given))
+    nb.run("%%tenzr -q --no-time --show fusion\ny = jnp.tanh(x) * 7301")
+    report, before = tz.last(), findings_of(tz.last())
+    assert not ran
+    assert "▾ Fusion" in str(report) and set(ran) == {"sharding", "fusion"}
+    assert report.passes() and "passes" in findings_of(report).main.results and "passes" not in before.main.results
 
 
 def test_an_analysis_that_raises_is_a_note_and_the_rest_of_the_report_stands(nb, monkeypatch):
-    broken = dataclasses.replace(analyses.BY_NAME["passes"], compute="units:seconds")
-    monkeypatch.setitem(analyses.BY_NAME, "passes", broken)
+    broken = dataclasses.replace(analyses.ANALYSES["passes"], compute="units:seconds")
+    monkeypatch.setitem(analyses.ANALYSES, "passes", broken)
     nb.run("%%tenzr -q --no-time --show passes\ny = x + 1")
     assert kinds(tz.last()) == {"failed"} and tz.last().agrees
     assert "the analysis Passes failed with TypeError" in str(tz.last())

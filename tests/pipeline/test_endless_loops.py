@@ -143,7 +143,7 @@ def test_a_change_that_keeps_a_loop_from_ending_is_no_advice(nb, cell, monkeypat
     monkeypatch.setattr(search, "BUDGET", 5.0)
     nb.run(CLOSING_IN)
     report = nb.tenzr(cell, "--budget 50ms")
-    tried = [each.outcome for each in findings_of(report).results["advice"].others if each.rule == "pairwise-distances"]
+    tried = [each.outcome for each in findings_of(report).advice.others if each.rule == "pairwise-distances"]
     assert not report.advice and tried in (["not measured"], ["does not pay"], ["differs"])
 
 

@@ -10,8 +10,8 @@ import psutil
 
 from tenzr_lab import memos
 from tenzr_lab.analysis.costs import work
-from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.stages import hlo, sharding
+from tenzr_lab.analysis.part import Part
+from tenzr_lab.analysis.stages import hlo, recompiling, sharding
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
@@ -60,11 +60,13 @@ def _collective_count(program: Program, executable: Executable) -> int:
 
 
 def _peak_as_written(part: Part, *, may_compile: bool) -> float:
-    if part.donating is not None and part.row is not None and part.row.donates:
+    if part.donating_program is not None and part.row is not None and part.row.donates:
         return part.row.peak_bytes
-    if part.donating is not None and not (may_compile or part.is_compiled_donating or part.results.get("memory")):
+    if part.donating_program is not None and not (
+        may_compile or part.is_compiled_donating or part.results.get("memory")
+    ):
         return math.nan
-    executable = (part if part.donating is None else part.donating()).executable
+    executable = recompiling.as_donated(part).executable
     return math.nan if executable is None else peak(executable)
 
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tenzr_lab import compilers, memos, units
 from tenzr_lab.analysis.costs import counts
-from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.stages import buffers, dump, hlo
+from tenzr_lab.analysis.part import Part
+from tenzr_lab.analysis.stages import buffers, dump, hlo, recompiling
 from tenzr_lab.analysis.stages.origins import Origin, Origins
 from tenzr_lab.cache import borrowing
 from tenzr_lab.capture import lifetimes
@@ -29,7 +29,6 @@ from tenzr_lab.program.ir import Op, Value
 from tenzr_lab.program.program import Program, assemble
 from tenzr_lab.program.sites import Locator, Sites
 from tenzr_lab.program.source import Source
-from tenzr_lab.timing.unjitted import is_jitted_by_user
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -158,9 +157,13 @@ def alike(found: Sequence[LiveArray]) -> list[tuple[LiveArray, int]]:
 
 def preview(part: Part) -> tuple[Callable[[], Memory], str] | None:
     """How to analyse the part from what is compiled already, and a name for its lifetimes. None if that cannot be."""
-    if part.donating is not None and not (part.is_compiled_donating or (part.row is not None and part.row.donates)):
+    if part.donating_program is not None and not (
+        part.is_compiled_donating or (part.row is not None and part.row.donates)
+    ):
         return None
-    return functools.partial(analyse, part, may_compile=False), f"{part.donating is None} {_serial(*part.lifetimes)}"
+    return functools.partial(
+        analyse, part, may_compile=False
+    ), f"{part.donating_program is None} {_serial(*part.lifetimes)}"
 
 
 _serials = itertools.count()
@@ -172,7 +175,7 @@ def _serial(*histories: Lifetimes) -> int:
 
 
 def analyse(part: Part, *, may_compile: bool = True) -> Memory:
-    sized = part if part.donating is None else part.donating()
+    sized = recompiling.as_donated(part)
     assert part.executable is not None and sized.executable is not None
     described = _of_part(part, sized, may_compile=may_compile)
     peak, moments = (Peak(), ()) if described is None else described[:2]
@@ -386,7 +389,7 @@ class Calls:
     def _find(self, op: Op) -> Peak | None:
         inputs = {atom: Value(f"arg{i}", atom.aval) for i, atom in enumerate(op.inputs) if isinstance(atom, Value)}
         program = assemble(inputs, [op], [(f"out{i}", value) for i, value in enumerate(op.outputs)], self._settings)
-        if is_jitted_by_user(op.call):
+        if jaxprs.is_jitted_by_user(op.call):
             program = _as_jax_compiled(op, self._settings)
         within = self._part if program.is_portable else None  # Otherwise its key may be new each time.
         try:

@@ -15,7 +15,7 @@ import jax
 
 from tenzr_lab.analysis.costs import work
 from tenzr_lab.analysis.costs.hotspots import BEATS, Bound, Cost, KernelTime, Loop, Profile, beat_the_limits
-from tenzr_lab.analysis.findings import Part, Values
+from tenzr_lab.analysis.part import Part, Values
 from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.analysis.stages.origins import Origin, Origins, elements
 from tenzr_lab.compat import capping, profiling, settings

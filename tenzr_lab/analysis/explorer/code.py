@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tenzr_lab.analysis.explorer import fusion
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import assembly, dump, hlo
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.source import Source

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tenzr_lab.analysis.costs import counts
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Op, OpId, walk

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
-from tenzr_lab.analysis import findings
 from tenzr_lab.analysis.explorer.boxes import MAX_DRAWN, Edge, Folding, Node, line_title
 from tenzr_lab.analysis.explorer.nesting import Group, Groups, groups_of
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, instances
 from tenzr_lab.analysis.stages.listing import is_small, parameter_names
 from tenzr_lab.compat import stablehlo
@@ -245,7 +245,7 @@ class LineCosts:
     shares: Mapping[tuple[str, int], float]
 
 
-def _line_costs(found: findings.Part) -> LineCosts | None:
+def _line_costs(found: Part) -> LineCosts | None:
     totals: dict[tuple[str, int], float] = defaultdict(float)
     if (profile := found.results.get("profile")) is not None and profile.seconds:
         for hotspot in profile.totals(lambda origin: place(origin.source)):
@@ -270,18 +270,18 @@ class StageGraph:
     """The later stages that the report leaves out."""
 
 
-def stages_of(found: findings.Part) -> list[str]:
+def stages_of(found: Part) -> list[str]:
     return ["program", "stablehlo", "hlo"][: 1 + (found.executable is not None) + bool(found.hlo)]
 
 
-def graphs(found: findings.Part) -> tuple[StageGraph, ...]:
+def graphs(found: Part) -> tuple[StageGraph, ...]:
     """A large program's later stages are left out, since they take long to read and to lay out."""
     if not is_small(found.program):
         return (dataclasses.replace(stage_graph(found, "program"), undrawn=stages_of(found)[1:]),)
     return tuple(stage_graph(found, stage) for stage in stages_of(found))
 
 
-def stage_graph(found: findings.Part, stage: str) -> StageGraph:
+def stage_graph(found: Part, stage: str) -> StageGraph:
     nodes = of_stage(stage, found.program, found.executable)
     if len(nodes) <= FOLD_PAST:
         drawings = [("", _unfolded(nodes))]
@@ -290,7 +290,7 @@ def stage_graph(found: findings.Part, stage: str) -> StageGraph:
     return StageGraph(stage, drawings, _line_costs(found))
 
 
-def selected(found: findings.Part, stage: str, is_folded: bool | None, only: int | str | None) -> list[Node]:
+def selected(found: Part, stage: str, is_folded: bool | None, only: int | str | None) -> list[Node]:
     """The nodes for `Report.graph`. `only` is the number of a line, or the name of a function."""
     nodes = of_stage(stage, found.program, found.executable)
     if only is not None:

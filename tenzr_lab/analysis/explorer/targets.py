@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tenzr_lab.analysis.costs import counts, work
 from tenzr_lab.analysis.explorer import code
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, sharding
 from tenzr_lab.compilers.cards import Card, Target, cards
 from tenzr_lab.notes import Note, Wording

@@ -13,11 +13,11 @@ import numpy as np
 
 from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.explorer import fusion
-from tenzr_lab.analysis.findings import Part, Values
 from tenzr_lab.analysis.numerics import agreement, digits, float64, ops, rounding, steps, verdict
 from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.verdict import Verdict
+from tenzr_lab.analysis.part import Part, Values
 from tenzr_lab.capture.nonfinite import BadCall
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, settings
@@ -64,7 +64,7 @@ def compare(
     op_by_op: bool,
     search: bool,
 ) -> Verdict:
-    """Judge the executable's results, which took `seconds`, and keep the verdict with the part.
+    """Judge the executable's results, which took `seconds`.
 
     Without results, or if the code ran this very executable, only the code's own results are checked.
     """
@@ -97,7 +97,6 @@ def compare(
     if eager is results and not found.is_op_by_op:
         agrees, largest = (True, 0.0) if is_own else (None, math.nan)
         found = dataclasses.replace(found, agrees=agrees, max_abs_diff=largest, is_compared=False)
-    part.results["verdict"] = found
     return found
 
 
@@ -111,7 +110,7 @@ def first_bad_step(
 
 
 def verdict_of(part: Part) -> Verdict | None:
-    return part.results.get("verdict")
+    return part.results.get("agreement")
 
 
 def unsearched(record: Record, file: str, why: str) -> list[Note]:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import Part, Values
 from tenzr_lab.analysis.numerics import agreement, checks, digits, faults, ops, updates, verdict
 from tenzr_lab.analysis.numerics.digits import Digits, Output
 from tenzr_lab.analysis.numerics.updates import LostUpdate
+from tenzr_lab.analysis.part import Part, Values
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import StoppedShort, TenzrError

@@ -10,8 +10,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tenzr_lab.analysis.findings import Part, Values
 from tenzr_lab.analysis.numerics import checks, ops
+from tenzr_lab.analysis.part import Part, Values
 from tenzr_lab.cache.lookup import Request, find_or_compile
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import StoppedShort

@@ -86,11 +86,10 @@ def wide_dtype(dtype: Any) -> Any:
 
 
 def is_jitted(op: Op) -> bool:
-    """Whether an op calls a function that someone jitted. JAX's own, such as `jnp.var`, count as one op."""
-    if not op.is_call:
-        return False
-    is_jaxs = sources.is_jax_file(jaxprs.function_file(op.call.params["jaxpr"]))
-    return not is_jaxs or any(inner.source for inner in op.operator.bodies[0].ops)
+    """Whether an op calls a function that the user jitted, or one of JAX's own that has the user's code inside."""
+    return op.is_call and (
+        jaxprs.is_jitted_by_user(op.call) or any(inner.source for inner in op.operator.bodies[0].ops)
+    )
 
 
 def is_random(op: Op) -> bool:

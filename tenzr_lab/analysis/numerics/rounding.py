@@ -11,16 +11,15 @@ more times with other last bits, which shows how far off rounding can take it.
 import functools
 import hashlib
 import itertools
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import cachetools
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tenzr_lab import memos
 from tenzr_lab.analysis.numerics import agreement, float64, ops
 from tenzr_lab.analysis.numerics.agreement import read, widened
 from tenzr_lab.analysis.numerics.budget import Budget
@@ -39,8 +38,7 @@ _NUDGE = 4
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # A product with it is a hash.
 
 # Digests of pairs of results that differ only by rounding, so that running a cell again evaluates nothing.
-_excused: cachetools.LRUCache[str, bool] = cachetools.LRUCache(1024)
-_lock = threading.Lock()
+_excused = memos.Table[bool](1024)
 
 
 def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any, Any]], budget: Budget) -> list[int]:
@@ -56,8 +54,7 @@ def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any
     suspects = {index: _Suspect(read(first), read(second), has_loops) for index, (first, second) in pairs.items()}
     certain = [index for index, suspect in suspects.items() if suspect.is_beyond_rounding]
     keys = {i: f"{program.key} {i} {suspect.digest()}" for i, suspect in suspects.items() if i not in certain}
-    with _lock:
-        left = [index for index, key in keys.items() if suspects[index].at.size and key not in _excused]
+    left = [index for index, key in keys.items() if suspects[index].at.size and not _excused.get(key)]
     if not left:
         return certain
     budget.check_memory(4 * ops.working_bytes(program))
@@ -79,8 +76,8 @@ def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any
         for suspect, result in zip(judged.values(), with_nudges(seed, *inputs), strict=True):
             suspect.allow_for(read(result))
     found = sorted([*certain, *(index for index in left if suspects[index].is_worse())])
-    with _lock:
-        _excused.update({key: True for index, key in keys.items() if index not in found})
+    for index in keys.keys() - found:
+        _excused.put(keys[index], True)
     return found
 
 

@@ -5,21 +5,15 @@ Getting it takes another compile. That happens at most once for each executable,
 
 import dataclasses
 import functools
-import threading
-import weakref
-from concurrent.futures import Future
 
-from tenzr_lab.analysis.findings import Part
-from tenzr_lab.analysis.stages import hlo
+from tenzr_lab.analysis.part import Part
+from tenzr_lab.analysis.stages import hlo, recompiling
 from tenzr_lab.compat import settings
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.files import DumpFiles
-from tenzr_lab.compilers.protocol import Compiled, CompilerChoice
+from tenzr_lab.compilers.protocol import CompilerChoice
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Locator, Sites
-
-_dumps: weakref.WeakKeyDictionary[Compiled, Future[tuple[DumpFiles | None, Sites]]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,10 +37,7 @@ def of_part(part: Part) -> Dump | None:
     compiled = executable.compiled
     files, sites = compiled.files, executable.sites
     if files is None:
-        with _lock:
-            if (future := _dumps.get(compiled)) is None or (future.done() and future.exception()):
-                work = functools.partial(of_program, part.program, part.choice)
-                future = _dumps[compiled] = waiting.in_background(work)
+        future = recompiling.once(compiled, "dump", functools.partial(of_program, part.program, part.choice))
         files, sites = waiting.result_of(future)
     return None if files is None else Dump(files, sites, Locator(sites, part.program.ops))
 

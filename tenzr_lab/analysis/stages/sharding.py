@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, listing
 from tenzr_lab.compat import arrays
 from tenzr_lab.compilers.protocol import Executable

@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.program.source import Source
 

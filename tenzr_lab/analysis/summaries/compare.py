@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, listing
 from tenzr_lab.analysis.summaries.summary import Summary
 from tenzr_lab.compat import settings

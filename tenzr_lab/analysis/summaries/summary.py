@@ -19,10 +19,10 @@ import msgspec
 
 from tenzr_lab.analysis.costs import work
 from tenzr_lab.analysis.costs.counts import counts
-from tenzr_lab.analysis.findings import Findings, Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, listing, sharding, source
 from tenzr_lab.analysis.stages.origins import Origins
-from tenzr_lab.compat import features, versions
+from tenzr_lab.compat import versions
 from tenzr_lab.notes import Note
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Op, all_ops, count_ops, digest
@@ -201,18 +201,6 @@ def _by_line(part: Part) -> tuple[LineFigures, ...]:
         )
         for each in listing.source_lines(part)
     )
-
-
-def compiles(found: Findings) -> dict[str, int] | None:
-    """How often each of the user's own functions was compiled while the code ran. A load from disk counts too."""
-    if "compiles" not in found.results:  # A function that was explored, or one part of a cell.
-        state = None if found.main is None or found.stretch.label else found.main.cache
-        return None if state is None else {} if state.lookup.level in ("program", "stablehlo") else {"the function": 1}
-    if not features.works(features.Feature.RECOMPILES):
-        return None
-    own = (total for total in found.results["compiles"] or () if total.function is not None)
-    counted = {total.function: total.compiles + sum(each.is_loaded for each in total.latest) for total in own}
-    return dict(Counter(counted) + Counter(found.results.get("cache_misses", {})))
 
 
 def why_incomplete(notes: Iterable[Note]) -> str:

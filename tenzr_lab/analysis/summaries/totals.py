@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenzr_lab import units
-from tenzr_lab.analysis.findings import Part
+from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.summaries.summary import CompiledLoop, Summary, place_text
 
 _HELD_AT_ONCE = ("peak_bytes", "library_bytes")
