@@ -58,7 +58,7 @@ class ReportFileError(TenzrError, ValueError):
 
 
 class StoppedShort(Exception):
-    """Some work of the workbench's own cannot go on. The text says why, for a note; users never see the error."""
+    """A step of the workbench cannot go on. The message says why, and goes into a note; users never see the error."""
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:

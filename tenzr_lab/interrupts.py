@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_DELAY = 0.01  # Sent at once, it would be raised inside the hook, and dropped again.
+_DELAY = 0.01  # Sent at once, the exception would be raised inside the hook, and dropped again.
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def redelivering(kind: type[BaseException], send: Callable[[], None]) -> Iterato
         if sys.unraisablehook is hook:
             sys.unraisablehook = previous
         for timer in timers:
-            timer.join()  # It belongs to this code, and must not hit what runs next.
+            timer.join()  # The exception is meant for this block, and must not hit the code after it.
 
 
 def redelivering_interrupts() -> contextlib.AbstractContextManager[None]:

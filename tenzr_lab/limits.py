@@ -9,10 +9,12 @@ from collections.abc import Iterator
 import psutil
 
 LEAST_SECONDS = 10.0
+"""A report may take this long, or as long as the cell took if that is more."""
 # Counting and drawing come last, and cannot be left out.
 _SHARE_FOR_DRAWING, _SECONDS_TO_DRAW_AN_OP = 0.15, 0.5e-3
 SECONDS_TO_COMPILE_AN_OP = 2e-3
-"""About what XLA takes on a CPU."""
+"""About the time that XLA takes to compile one op on a CPU."""
+# A report may raise the process's peak memory by the larger of these.
 _LEAST_BYTES, _SHARE_OF_THE_PEAK = 256 * 10**6, 1 / 4
 
 
@@ -25,7 +27,7 @@ class Limits:
 
     @classmethod
     def after(cls, code_seconds: float) -> "Limits":
-        """The limits that start now, for code that took so long."""
+        """The limits from now on, for the report on code that ran for `code_seconds`."""
         peak = _peak_bytes()
         return cls(max(LEAST_SECONDS, code_seconds), peak + max(_LEAST_BYTES, _SHARE_OF_THE_PEAK * peak))
 
@@ -45,7 +47,7 @@ class Limits:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For a step that the user gave a time of its own."""
+        """Stop the deadline's clock during a step that has a budget of its own."""
         start = time.perf_counter()
         try:
             yield

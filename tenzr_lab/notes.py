@@ -1,4 +1,4 @@
-"""Notes: what a report points out. Each has a kind, a place and fields, and a `Wording` makes its sentence."""
+"""Notes: the findings of a report. Each has a kind, a place and fields, and a `Wording` makes its sentence."""
 
 import contextlib
 import dataclasses
@@ -25,13 +25,13 @@ class Note:
     traceback: str = dataclasses.field(default="", repr=False)
     """For a `failed` note, the workbench's own traceback."""
     source: str | None = dataclasses.field(default=None, repr=False)
-    """The text of the line that it blames, which may be in a helper."""
+    """The text of the line that the note blames, which may be in a helper."""
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
-    """The facts that the message was made from. If there is a `brief`, the first screen shows that in its place, and
-    leaves the note out if it is empty. A `place` is the file and the line of a cause that `source` is not."""
+    """The facts that the message was made from. The first screen shows the field `brief` in place of the message, and
+    leaves the note out if `brief` is empty. The field `place` is the file and the line of a cause outside the cell."""
 
     def with_source(self, file: str) -> "Note":
-        """Unless it blames a helper, a note's source is its line of the cell."""
+        """The note with the text of its line of the cell as its `source`, unless it blames a helper's line."""
         if self.source is not None or self.line is None:
             return self
         return dataclasses.replace(self, source=linecache.getline(file, self.line).strip() or None)
@@ -65,7 +65,7 @@ class Wording:
     kind: str
     sentence: str
     leaves_work_out: bool = False
-    """Whether it says that some of the code's array work is in no program. Its notes have a field of this name."""
+    """Whether the note says that some of the code's array work is in no program. It then has a field of this name."""
 
     def at(self, line: int | None, source: str | None = None, /, **fields: Any) -> Note:
         """The note about this line of the cell. `source` is given if the line to blame is in a helper."""
@@ -180,7 +180,7 @@ _thread = threading.local()
 
 
 def steps() -> list[tuple[str, float]]:
-    """What the workbench is doing on this thread and since when, outermost first. The list changes as it goes on."""
+    """The steps that this thread is in, outermost first, each with its start. The list changes as the work goes on."""
     return vars(_thread).setdefault("steps", [])
 
 

@@ -42,7 +42,7 @@ def _scaled(value: float, digits: int, units: tuple[tuple[float, str], ...]) -> 
 
 
 def count(number: int, noun: str) -> str:
-    """`1 hit`, `2 misses`."""
+    """A number with its noun, as in `1 hit` and `2 misses`."""
     ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{ending}"
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any, NoReturn
 
 from tenzr_lab.cli import script
-from tenzr_lab.cli.script import refuse
+from tenzr_lab.cli.request import REFUSED, Request, refuse
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.version import VERSION
 
@@ -102,7 +102,9 @@ def main() -> None:
 
 def _run(given: argparse.Namespace) -> None:
     is_module = given.module is not None
-    words = [*given.module, *given.words] if is_module else given.words[given.words[:1] == ["--"] :]
+    words = [*given.module, *given.words] if is_module else given.words
+    if not is_module and words[:1] == ["--"]:
+        words = words[1:]
     if not words:
         refuse("name a script, as in tenzr run train.py, or a module, as in tenzr run -m train")
     names = ("options", *(flag[2:].replace("-", "_") for flag in (*_WITH_VALUES, *_SWITCHES)))
@@ -114,9 +116,9 @@ def _run(given: argparse.Namespace) -> None:
         # Reading the values takes JAX, which this process must not import before the script does.
         command = [sys.executable, "-P", "-c", _CHECK_OPTIONS]
         checked = subprocess.run(command, input=json.dumps(options).encode(), capture_output=True)
-        if checked.returncode == script.REFUSED:
+        if checked.returncode == REFUSED:
             refuse(checked.stdout.decode(errors="replace"))
-    script.run(words, script.Request(options, save, summary, given.quiet), is_module=is_module)
+    script.run(words, Request(options, save, summary, given.quiet), is_module=is_module)
 
 
 def _writable(flag: str, name: str | None) -> str | None:

@@ -14,7 +14,7 @@ from tenzr_lab import files, notes, units
 from tenzr_lab.analysis.costs.account import RECORDING, AccountRow
 from tenzr_lab.api.load import load
 from tenzr_lab.api.report import Report, publish
-from tenzr_lab.cli.script import REFUSED, Request, say
+from tenzr_lab.cli.request import REFUSED, Request, say
 from tenzr_lab.errors import TenzrError, first_line
 from tenzr_lab.findings import Outcome, Script
 from tenzr_lab.pipeline import options, session

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import dataclasses
 import importlib.machinery
 import importlib.util
 import os
@@ -14,45 +13,20 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+from tenzr_lab.cli.request import REFUSED, Request, refuse, say
 from tenzr_lab.errors import first_line
-from tenzr_lab.units import clip
 
 if TYPE_CHECKING:
     from tenzr_lab.cli.reporting import ScriptRecording
 
-REFUSED = 2
-"""The exit code after a bad path or flag."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # As in `compat.sources`, which imports JAX.
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What the flags ask for."""
-
-    options: Mapping[str, Any]
-    save: str | None
-    summary: str | None
-    is_quiet: bool
-
-
-def say(text: str) -> None:
-    """Print on the real standard error, after the script's own output. The script may have closed either stream."""
-    for stream, more in ((sys.stdout, ""), (sys.stderr, ""), (sys.__stderr__, f"{text}\n")):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.write(more)  # type: ignore[union-attr]
-            stream.flush()  # type: ignore[union-attr]
-
-
-def refuse(message: str) -> NoReturn:
-    say(f"tenzr: {clip(' '.join(message.split()), 400)}")
-    sys.exit(REFUSED)
-
-
 class _AfterImportingJax:
-    """An import hook that calls a function once, when JAX and any module of this package that imports it are whole."""
+    """An import hook that calls a function once, after JAX and any of our modules that import it have loaded."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback, self._depth = callback, 0
@@ -72,7 +46,7 @@ class _AfterImportingJax:
                     loader.exec_module(module)
                 finally:
                     self._depth -= 1
-                # The module is whole, but this thread still holds its import lock. Unless the import system is told so,
+                # The module has loaded, but this thread still holds its import lock. Unless Python is told so,
                 # the self-test's thread would wait for that lock, and this thread for the self-test.
                 vars(spec)["_initializing"] = False
                 self.check()
@@ -180,7 +154,7 @@ def _new_main() -> types.ModuleType:
 
 
 def _folder_of(name: str) -> str:
-    """What Python puts first on its path: a folder or an archive itself, or else the folder of the real file."""
+    """The first entry of `sys.path` for a script: a folder or an archive itself, or else the real file's folder."""
     path = os.path.join(os.getcwd(), name)
     return path if pkgutil.get_importer(path) is not None else os.path.dirname(os.path.realpath(name))
 
@@ -203,7 +177,7 @@ def _script(name: str, main: types.ModuleType) -> tuple[str, Callable[[], object
 
 
 def _module(name: str) -> tuple[str, Callable[[], object]]:
-    """The same for `-m`. As under `python`, the packages around the module are imported first."""
+    """The file and the function for `-m`. As under `python`, the packages around the module are imported first."""
     try:
         spec = importlib.util.find_spec(name) if name.strip(".") == name else None
         if spec is not None and spec.submodule_search_locations is not None:

@@ -1,1 +1,1 @@
-"""The magics. The only importer of IPython."""
+"""The magics and the cache inspector. No other package imports IPython or ipywidgets."""

@@ -11,13 +11,10 @@ import inspect
 import io
 import itertools
 import sys
-import threading
 import tokenize
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
-
-from IPython.core.displaypub import CapturingDisplayPublisher
 
 from tenzr_lab import notes
 from tenzr_lab.api.report import publish
@@ -25,14 +22,13 @@ from tenzr_lab.compat import sources
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.findings import Outcome
 from tenzr_lab.introspect import objects
-from tenzr_lab.notebook import flags, preloading, timers
+from tenzr_lab.notebook import flags, muting, preloading, timers
 from tenzr_lab.notebook.flags import PARSER, Arguments, refuse, show
 from tenzr_lab.notebook.progress import ProgressLine
 from tenzr_lab.pipeline import session, spelling
 from tenzr_lab.pipeline.options import suggestion
 from tenzr_lab.pipeline.run import Run
 from tenzr_lab.pipeline.sweep import CellSweep
-from tenzr_lab.timing import isolation
 from tenzr_lab.timing.rerun import Cell
 
 
@@ -43,7 +39,7 @@ class CellBody:
         self._shell = shell
         self._may_await = False
         self.value: Any = None
-        """That of the last expression, once it has run."""
+        """The value of the last expression, once the cell has run."""
         request = shell.displayhook.exec_result
         self.is_whole_cell = request is not None and request.info.raw_cell.lstrip().startswith("%%tenzr")
         """False if some other code called the magic, and expects its value back."""
@@ -57,7 +53,7 @@ class CellBody:
 
     def as_cell(self) -> Cell:
         shell = self._shell
-        muted = functools.partial(_muted, shell)
+        muted = functools.partial(muting.muted, shell)
 
         def read(text: str) -> CodeType:
             return shell.compile(shell.compile.ast_parse(shell.transform_cell(text)), self.file, "exec")
@@ -98,7 +94,7 @@ class CellBody:
             yield self._codes.setdefault((self.file, code), code)
 
     def show_output(self) -> Any:
-        """Show what IPython shows after a cell, so that it comes before the report. Returns what the magic should."""
+        """Show what IPython shows after a cell, so that it comes before the report. Returns the magic's value."""
         value = None if _ends_with_semicolon(self.source) else self.value
         if not self.is_whole_cell:
             return value
@@ -122,7 +118,7 @@ class CellBody:
 
 
 def _register(compiler: Any, source: str, raw: str, first: int, number: int) -> str:
-    """The cell's file. A kernel names it after its text, and a terminal also after the number of a run."""
+    """Register the source and return its file name. That depends on the text, and in a terminal on the run too."""
     if (shown := getattr(compiler, "_filename_map", None)) is None:  # Before IPython 8, tracebacks show the file.
         return compiler.cache(source, number, raw_code=raw)
     file = compiler.cache(source, first, raw_code=raw)
@@ -176,59 +172,6 @@ def _trim_next_traceback(shell: Any, error: BaseException, file: str) -> None:
         return show((type(error), error, start), **{**kwargs, "tb_offset": 0})
 
     shell.showtraceback = show_trimmed
-
-
-class _OutputByThread:
-    """Stands in for an output stream. Some threads reach the real one, and all others a hidden one."""
-
-    def __init__(self, real: Any, hidden: Any, threads: frozenset[threading.Thread]) -> None:
-        self._real, self._hidden, self._threads = real, hidden, threads
-
-    def __getattr__(self, name: str) -> Any:
-        is_hidden = self._hidden is not None and threading.current_thread() not in self._threads
-        return getattr(self._hidden if is_hidden else self._real, name)
-
-    def stop_hiding(self) -> None:
-        """Drop what was hidden. A logger or progress bar that has kept this object now reaches the real stream."""
-        self._hidden = None
-
-
-# `print` holds no reference to `sys.stdout` as it writes, so freeing a stand-in at once could crash another thread.
-_recent_stand_ins: collections.deque[_OutputByThread] = collections.deque(maxlen=30)
-
-
-@contextlib.contextmanager
-def _output_hidden(shell: Any) -> Iterator[None]:
-    """Like IPython's `capture_output`, but the threads that were already running keep their output."""
-    others = isolation.other_threads()
-    with contextlib.ExitStack() as stack:
-        for owner, name, hidden in (
-            (sys, "stdout", io.StringIO()),
-            (sys, "stderr", io.StringIO()),
-            (shell, "display_pub", CapturingDisplayPublisher()),
-        ):
-            stack.callback(setattr, owner, name, real := getattr(owner, name))
-            _recent_stand_ins.append(stand_in := _OutputByThread(real, hidden, others))
-            stack.callback(stand_in.stop_hiding)
-            setattr(owner, name, stand_in)
-        stack.callback(setattr, sys, "displayhook", sys.displayhook)
-        sys.displayhook = lambda value: None
-        yield
-
-
-@contextlib.contextmanager
-def _muted(shell: Any) -> Iterator[None]:
-    """Hide what a cell shows when `--time` or `--sweep` runs it again, and close the figures that it opens."""
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    figures = set(pyplot.get_fignums()) if pyplot else set()
-    try:
-        with _output_hidden(shell):
-            if pyplot and figures:
-                pyplot.figure()  # Or the cell would draw on the current one again.
-            yield
-    finally:
-        for number in set(pyplot.get_fignums()) - figures if pyplot else ():
-            pyplot.close(number)  # type: ignore[union-attr]
 
 
 def run(shell: Any, line: str, cell: str, defaults: Mapping[str, Any]) -> Any:
@@ -294,7 +237,7 @@ def _prepare(shell: Any, given: Arguments, cell: str) -> tuple[CellBody, Run, Ce
 
 @contextlib.contextmanager
 def _interrupts_without_traceback() -> Iterator[None]:
-    """Once the cell has run, an interrupt has only the workbench's frames to show."""
+    """Show no traceback for an interrupt after the cell has run, since it has only the workbench's frames."""
     try:
         yield
     except KeyboardInterrupt as interrupt:

@@ -61,7 +61,7 @@ def show(output: object) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    """It lists the flags and lays out their help. `arguments` reads the line, since values may have spaces."""
+    """A parser that only lists the flags and lays out their help. `flags` reads the line: values may have spaces."""
     parser = argparse.ArgumentParser(
         prog="%%tenzr",
         description="Run the cell once, as usual, then report on the array operations that it ran.",
@@ -142,7 +142,7 @@ def flag_named(word: str) -> str | None:
 
 
 def advice(word: str) -> str:
-    """What someone may have meant by a word on the line of `%%tenzr`."""
+    """A suggestion for an unknown word on the line of `%%tenzr`."""
     name = spelling.folded(word)
     if name in ARGUMENTS and not (spelling.plain(word).startswith("-") and name in VIEWS):
         return f"did you mean %tenzr {name}, with one %?"
@@ -272,7 +272,7 @@ def _values(flag: str, words: list[str]) -> list[str]:
 
 
 def _settings(words: list[str]) -> list[str]:
-    """`a = 1 b=2` is two settings."""
+    """The compiler options that some words make up. `a = 1 b=2` is two options."""
     settings: list[str] = []
     for word in words:
         if settings and (word.startswith("=") or (settings[-1].endswith("=") and "=" not in word)):
@@ -325,7 +325,7 @@ def _is_apostrophe(text: str, flag: str | None) -> bool:
 
 
 def _quoted(text: str, is_path: bool) -> tuple[str, int]:
-    """What is inside the quotation that the text starts with, and the quotation's length."""
+    """The text inside the quotation that the text starts with, and the quotation's length."""
     has_escapes = text[0] == '"' and not is_path
     match = re.match(r'"((?:\\.|[^"\\])*)"' if has_escapes else f"{text[0]}(.*?){text[0]}", text, re.DOTALL)
     if match is None:

@@ -13,19 +13,18 @@ from tenzr_lab.analysis.explorer.graph import stage_graph
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import listing
 from tenzr_lab.cache.cache import Cache, entry_rows, ledger_of
-from tenzr_lab.notebook.status import Throttle
+from tenzr_lab.notebook.throttle import Throttle
 from tenzr_lab.pipeline import session
 from tenzr_lab.pipeline.options import Options
 from tenzr_lab.pipeline.session import get_cache
 from tenzr_lab.recompiles.findings import RUN_AGAIN
 from tenzr_lab.units import clip, count
 from tenzr_lab.views import cache, compiles, explorer
-from tenzr_lab.views import cache as cache_views
 from tenzr_lab.views.graph import drawn
 from tenzr_lab.views.page import Content, Links
 
-_PAGE = 10
-_INTERVAL = 0.25
+_PAGE = 10  # The rows on one page.
+_INTERVAL = 0.25  # The seconds between two updates.
 _MAX_NAME_BUTTONS = 300
 _STALE = "This cache is gone with its kernel. Run %tenzr cache again to see the new one."
 _PAGES = ("Workbench cache", "JAX's functions")
@@ -37,7 +36,7 @@ def _pin_mark(row: cache.Row) -> str:
 
 
 def _matching(rows: Sequence[cache.Row], words: Sequence[str]) -> list[cache.Row]:
-    """The filter sees a name as it is shown, with its mark."""
+    """The rows that match the filter, which sees a name as it is shown, with "(pinned)" in front."""
     return [row for row in rows if cache.matching([{**row, "name": _pin_mark(row) + row["name"]}], words)]
 
 
@@ -292,7 +291,7 @@ class CacheInspector(widgets.VBox):
         if entry.program is None:
             return Content(
                 "StableHLO given as text, or an entry added with put(), has no program.",
-                clip(entry.executable.stablehlo, 20_000) * (tab == 1),
+                clip(entry.executable.stablehlo, 20_000) if tab == 1 else "",
             )
         part = Part(entry.program, Options().choices[0], executable=entry.executable)
         links = Links(listing.source_lines(part))
@@ -324,4 +323,4 @@ class CacheInspector(widgets.VBox):
                     self.layout.close()
 
     def __repr__(self) -> str:
-        return cache_views.as_text(self._cache)
+        return cache.as_text(self._cache)

@@ -1,28 +1,21 @@
-"""Registering `%%tenzr` and `%tenzr`, with their `%config` defaults and Tab completion.
+"""Registering `%%tenzr` and `%tenzr`, with their `%config` defaults.
 
-What runs and shows a cell is imported on first use, so that loading is quick.
+The modules that run and show a cell are imported on first use, so that loading is quick.
 """
 
 import ast
 import contextlib
-import glob
 import re
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import traitlets
-from IPython.core.completer import Completion
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from tenzr_lab import compilers
-from tenzr_lab.compilers import cards
 from tenzr_lab.errors import TenzrError
-from tenzr_lab.notebook import flags
+from tenzr_lab.notebook import completion, flags
 from tenzr_lab.notebook.status import Status
 from tenzr_lab.pipeline import options, session
-from tenzr_lab.pipeline.analyses import VIEWS
-from tenzr_lab.pipeline.grid import DTYPES
 
 _CALL = re.compile(r"get_ipython\(\)\.run_(cell|line)_magic(\(['\"]tenzr.*\))\n?")
 _MAGIC_LINE = re.compile(r"(?im)^\s*%%\s*tenzr")
@@ -56,7 +49,7 @@ class TenzrMagics(Magics):
                 return options.switch(value)
             checked = options.parse({name: value}, options.MAGIC_OPTIONS)
         except (ValueError, TenzrError) as error:
-            # `%config` has stored it already, and it would stop the extension from loading again.
+            # `%config` has stored the bad value already, and that would stop the extension from loading again.
             for holder in filter(None, (self, self.parent)):
                 holder.config.get(type(self).__name__, {}).pop(name, None)
             raise traitlets.TraitError(f"TenzrMagics.{name}: {error}") from None
@@ -102,14 +95,14 @@ class TenzrMagics(Magics):
     tenzr_line.__doc__ = flags.HELP
 
     async def tenzr_async(self, line: str, cell: str) -> Any:
-        """The same, for a cell with `await` at its top level."""
+        """`%%tenzr` for a cell with `await` at its top level."""
         from tenzr_lab.notebook.cell import run_async
 
         with session.current().noting_errors(_CELL):
             return await run_async(self.shell, line, cell, self.defaults())
 
     def rewrite_call(self, lines: list[str]) -> list[str]:
-        """An input transformer, for the cells that IPython would not get to the magics as they are."""
+        """An input transformer. It mends the calls of our magics that IPython would refuse or could not await."""
         if len(lines) != 1 or (match := _CALL.fullmatch(lines[0])) is None:
             return lines
         try:
@@ -122,7 +115,7 @@ class TenzrMagics(Magics):
                 return lines
             line = f"{name.removeprefix('tenzr')} {line}"
         if body == [""] and _needs_no_body(line):
-            body = ["\n"]  # IPython refuses an empty one before the magic can answer.
+            body = ["\n"]  # IPython refuses an empty body before the magic can answer.
         if body and self._awaits(body[0]):
             # IPython cannot await a magic.
             return [f"await get_ipython().magics_manager.registry['TenzrMagics'].tenzr_async{(line, *body)!r}\n"]
@@ -140,9 +133,9 @@ class TenzrMagics(Magics):
 
 
 def _note_early_error(result: Any) -> None:
-    """A cell can end before it gets to make its report.
+    """Mark the last report as outdated if a cell ended before it could make a new one.
 
-    IPython refuses one with no body or with a comment above `%%tenzr`, and a plain one may raise before `tz.explore`.
+    IPython refuses a cell with no body or with a comment above `%%tenzr`. A plain cell may raise before `tz.explore`.
     """
     if not (error := result and (result.error_before_exec or result.error_in_exec)):
         return
@@ -154,7 +147,7 @@ def _note_early_error(result: Any) -> None:
 
 
 def _needs_no_body(line: str) -> bool:
-    """Whether the answer to this line is the help or a refusal."""
+    """Whether the flags ask for the help or are wrong, so that the cell's body would not run anyway."""
     try:
         return "--help" in flags.flags(line)
     except UsageError:
@@ -166,117 +159,15 @@ def load(shell: Any) -> None:
     magics = TenzrMagics(shell)
     shell.register_magics(magics)
     shell.input_transformers_post.append(magics.rewrite_call)
-    install_completer(shell)
+    completion.install(shell)
 
 
 def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop("TenzrMagics", None)
     if magics is not None:
         shell.input_transformers_post.remove(magics.rewrite_call)
-        remove_completer(shell)
+        completion.remove(shell)
         magics.close()
         shell.configurables.remove(magics)
         for table in shell.magics_manager.magics.values():
             table.pop("tenzr", None)
-
-
-_MAGICS = ("%%tenzr", "%tenzr")
-_LINE = re.compile(r"\s*(%%?tenzr)(\s.*?)([^\s,=\[(*'\"]*)")
-_STAGES = ("program", "stablehlo", "hlo")
-
-
-def matches(shell: Any, line: str) -> tuple[str, list[str]] | None:
-    """The start of a word that the line ends in, and all that it could become. None if the line is not a magic's."""
-    if (match := _LINE.fullmatch(line)) is None:
-        return None
-    magic, before, start = match.groups()
-    if re.search(r"\s#", before + start):
-        return start, []
-    choices = _for_cell(shell, before, start) if magic == "%%tenzr" else _for_command(shell, before.split(), start)
-    found = [choice for choice in choices if choice.startswith(start)]
-    return start, found or [choice for choice in choices if choice.lower().startswith(start.lower())]
-
-
-def _for_cell(shell: Any, before: str, start: str) -> list[str]:
-    flag, values = None, ""
-    for word in re.finditer(r"[^\s=]+", before):
-        if found := flags.flag_named(word[0]):
-            flag, values = found, before[word.end() + 1 :]
-    if start.startswith("-") or flag not in flags.TAKES_A_VALUE:
-        return list(flags.FLAGS)
-    if flag == "--show":
-        return [*VIEWS, "all"]
-    if flag == "--only":
-        return _variables(shell)
-    if not start and re.search(r"[^\s,=\[(*]\s+$", values):
-        return list(flags.FLAGS)  # The flag has its value.
-    if flag == "--target":
-        return [*cards.cards(), "cpu"]
-    if flag == "--compiler":
-        name, colon, path = start.partition(":")
-        paths = sorted(glob.glob(f"{glob.escape(path)}*")) if colon else []
-        return [f"{name}:{found}" for found in paths] if colon else list(compilers.NAMES)
-    if flag in ("--sweep", "--input"):
-        is_name = "=" not in values or (flag == "--input" and "[" in values)
-        return _variables(shell) if is_name else list(DTYPES)
-    return []
-
-
-def _for_command(shell: Any, words: list[str], start: str) -> list[str]:
-    if not words:
-        return ["--help"] if start.startswith("-") else list(flags.ARGUMENTS)
-    command = words[0].lower()
-    if command == "diff":
-        if words[-1].rstrip("=") == "--stage":
-            return list(_STAGES)
-        return ["--stage"] if start.startswith("-") else _variables(shell)
-    if command == "why":
-        return [name for name in _variables(shell) if callable(shell.user_ns[name])]
-    return list(flags.ARGUMENTS.get(command, ()))
-
-
-def _variables(shell: Any) -> list[str]:
-    """The user's own, without IPython's `In`, `Out` and `exit`."""
-    hidden = shell.user_ns_hidden
-    return sorted(
-        name
-        for name, value in shell.user_ns.items()
-        if not name.startswith("_") and not (name in hidden and hidden[name] is value)
-    )
-
-
-class _Completions:
-    """Takes the place of the completer's `completions`, to answer alone on the line of a magic.
-
-    A hook's matches are mixed with Jedi's. A matcher can suppress those only from IPython 8.6, and only if it has some.
-    """
-
-    def __init__(self, shell: Any) -> None:
-        self.shell = shell
-        self.usual = shell.Completer.completions
-
-    def __call__(self, text: str, offset: int) -> Iterator[Any]:
-        found = matches(self.shell, text[:offset].rpartition("\n")[2])
-        if found is None:
-            return self.usual(text, offset)
-        start, choices = found
-        return (Completion(offset - len(start), offset, choice, type="keyword") for choice in choices)
-
-
-def _hook(shell: Any, event: Any) -> Iterable[str] | None:
-    """For front ends that call `shell.complete`, which leaves Jedi out."""
-    found = matches(shell, event.text_until_cursor)
-    return found[1] if found is not None and found[0] == event.symbol else None
-
-
-def install_completer(shell: Any) -> None:
-    shell.Completer.completions = _Completions(shell)
-    for magic in _MAGICS:
-        shell.set_hook("complete_command", _hook, str_key=magic)
-
-
-def remove_completer(shell: Any) -> None:
-    if isinstance(ours := shell.Completer.completions, _Completions):
-        shell.Completer.completions = ours.usual
-    for magic in _MAGICS:
-        shell.strdispatchers["complete_command"].strs.pop(magic, None)

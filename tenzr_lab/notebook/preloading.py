@@ -41,7 +41,7 @@ _steps: collections.deque[Callable[[], object]] = collections.deque(
 
 @contextlib.contextmanager
 def during_compiles() -> Iterator[None]:
-    """Take the steps that are left whenever JAX compiles on this thread."""
+    """Whenever JAX compiles on this thread, load more of the modules and templates that are left."""
     if not _steps:
         yield
         return

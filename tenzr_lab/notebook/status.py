@@ -1,47 +1,18 @@
-"""Sending the cache's counts to front ends that watch, no more often than they need."""
+"""The kernel's side of the JupyterLab extension: the cache's counts for its status bar, and its side bar."""
 
 import importlib
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from IPython.display import display
 
 from tenzr_lab.cache.cache import ledger_of
+from tenzr_lab.notebook.throttle import Throttle
 from tenzr_lab.pipeline.session import get_cache
 
-
-class Throttle:
-    """Calls `action` on a timer thread, at most once per `interval`, and always after the last `poke`."""
-
-    def __init__(self, action: Callable[[], None], interval: float) -> None:
-        self._action, self._interval = action, interval
-        self._lock = threading.Lock()
-        self._timer: threading.Timer | None = None
-
-    def poke(self) -> None:
-        if self._timer is None:
-            with self._lock:
-                if self._timer is None:
-                    self._timer = threading.Timer(self._interval, self._fire)
-                    self._timer.name, self._timer.daemon = "tenzr-inspector", True
-                    self._timer.start()
-
-    def _fire(self) -> None:
-        with self._lock:
-            self._timer = None
-        self._action()
-
-    def cancel(self) -> None:
-        with self._lock:
-            if self._timer is not None:
-                self._timer.cancel()
-                self._timer = None
-
-
 NAME = "tenzr_lab.status"
-_INTERVAL = 0.25
+_INTERVAL = 0.25  # The seconds between two updates.
 
 
 class Status:
@@ -50,9 +21,10 @@ class Status:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._throttle = Throttle(self._send_counts, _INTERVAL)
-        # Keeps counts from the throttle's thread from arriving after newer ones, or after the farewell.
+        # Keeps counts from the throttle's thread from arriving after newer ones, or after `close`.
         self._lock = threading.RLock()
-        # Front ends by session: those that watch the counts, show the inspector, and owe an answer to a roll call.
+        # Front ends, by session id: which watch the counts, which show the inspector, and which have yet to answer
+        # the question whether they are still there.
         self._watchers: set[str] = set()
         self._viewers: set[str] = set()
         self._asked: set[str] = set()
@@ -87,7 +59,7 @@ class Status:
         return session
 
     def _before_cell(self, _: object = None) -> None:
-        # A page that closes cannot say so reliably. It is dropped when it leaves a roll call unanswered for a cell.
+        # A page that closes cannot say so reliably. It is dropped if it has not answered by the next cell.
         present = {self._notice_sender()}
         dropped = self._asked - present
         for session in dropped:

@@ -21,7 +21,7 @@ from tenzr_lab.compat import arrays, monitoring, observing, sources
 from tenzr_lab.notes import Wording
 from tenzr_lab.program.source import current_line
 
-_LEAST_WAIT = 300e-6  # A shorter one may be only the device's thread waking up.
+_LEAST_WAIT = 300e-6  # A shorter wait may be only the device's thread waking up.
 
 _SHARE = Wording(
     "timer",
@@ -47,10 +47,10 @@ _DID_NOT_WAIT = Wording(
 
 @contextlib.contextmanager
 def recording_timers(shell: Any, recorder: Recorder, file: str) -> Iterator[None]:
-    """Stand in for the timers while a cell runs. `file` is the cell's."""
+    """Wrap `%time`, `%timeit` and `%prun` while the cell of this `file` runs."""
 
     def wrapped(kind: str, name: str, magic: Callable[..., Any]) -> Callable[..., Any]:
-        label = "%" * (1 + (kind == "cell")) + name
+        label = f"%%{name}" if kind == "cell" else f"%{name}"
 
         @functools.wraps(magic)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -81,7 +81,7 @@ def recording_timers(shell: Any, recorder: Recorder, file: str) -> Iterator[None
 
 
 def _wait_for(pending: Sequence[Any]) -> float:
-    """How long the device still needs for these arrays."""
+    """Wait for these arrays, and return the seconds that the device still needed."""
     start, waited = perf_counter(), False
     for array in pending:
         # The user's own wait would raise a failed computation's error, and so the workbench's must not.

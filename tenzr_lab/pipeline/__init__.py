@@ -1,1 +1,1 @@
-"""A run of a cell or a function, from recording it to its findings. Start with `run.py`."""
+"""A run of a cell or a function, from recording it to its findings. Start at `run.py`, and then read `steps.py`."""

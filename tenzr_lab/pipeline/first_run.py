@@ -32,7 +32,7 @@ _MAX_DROPPED_BYTES = 256 * 10**6
 MAX_KEPT_BYTES = 256 * 10**6
 # Finding the rounds that the loops need takes a few runs, and compiled code is rarely slower than the cell.
 _LEAST_SECONDS_FOR_LOOPS, _TIMES_THE_CELL = 2.0, 4
-_ALWAYS_REPEATED = 0.1  # The seconds of a call that is better measured again than read from the run.
+_ALWAYS_REPEATED = 0.1  # A call of fewer seconds is always timed again, which is cheap and more exact.
 
 NEVER_ENDS = Wording(
     "numerics",
@@ -55,15 +55,16 @@ _CANNOT_CAP = Wording("limit", f"{{why}}, {variants.NOT_RUN}")
 def checked(
     part: Part, record: Record, subject: Subject, options: Options, found: list[Note]
 ) -> tuple[Part, CheckedExecutable | None]:
-    """The part with its verdict, and its executable after one run, unless that must not run or does not end.
+    """Run the executable once and compare. Returns the part with its verdict, and the executable ready for timing.
 
-    A call that is not repeated has the row of the code's own calls. Otherwise a note in `found` says why.
+    The second is None if the executable must not run or does not end. The part then has the timing row of the code's
+    own calls, or else a note in `found` says why.
     """
     if (why := _why_not_repeated(part, record, subject, options)) is not None:
         row = None if options.time is False else benchmark.row_of_own_calls(part, record, why)
         return _judged(dataclasses.replace(part, row=row), record, None, subject, options, found), None
     if (obstacle := _obstacle(part, record, options)) is not None:
-        # Shapes are the way to ask about memory, so then nothing is amiss.
+        # Passing shapes without data is the usual way to ask about memory or a target, and needs no note.
         is_meant = not subject.point and (options.time is False or "memory" in options.show or options.target)
         found += [] if is_meant and any(map(arrays.is_abstract, record.inputs)) else [obstacle]
         can_search = record.outputs and not record.is_released
@@ -111,7 +112,7 @@ def _judged(
     options: Options,
     found: list[Note],
 ) -> Part:
-    """`run` has the executable's results and its seconds, if it has run."""
+    """The part with its verdict. `run` has the executable's results and its seconds, if it has run."""
     compiled, seconds = run or (None, expected_seconds(record))
     with settings.without_recording(), settings.applied(part.program.settings):
         verdict = checks.compare(
@@ -136,7 +137,7 @@ def expected_seconds(record: Record) -> float:
 
 
 def own_profile(part: Part, record: Record) -> ProfiledCalls | None:
-    """What was profiled of the code's own calls, if the part's executable has the kernels that they ran."""
+    """The profile of the code's own calls, if the part's executable has the kernels that they ran."""
     if (op := calls.only_call(record)) is None or part.executable is None or not part.executable.compiled.borrowed_at:
         return None
     profiled = calls.seen_of(record, op).profiled
@@ -144,7 +145,7 @@ def own_profile(part: Part, record: Record) -> ProfiledCalls | None:
 
 
 def _why_not_repeated(part: Part, record: Record, subject: Subject, options: Options) -> str | None:
-    """For one call of a jitted function that the code has made: why the workbench does not make it again, if so."""
+    """If the program is one jitted call of the code's, the reason not to make that call again; or None."""
     is_usual = part.choice.label == ("xla", "") and not subject.point and not record.spans_processes
     if not is_usual or (op := calls.only_call(record)) is None or not record.outputs:
         return None
@@ -164,10 +165,10 @@ def _why_not_repeated(part: Part, record: Record, subject: Subject, options: Opt
 
 
 def _bytes_needed(part: Part, record: Record) -> float:
-    """For the outputs and temporaries, and for copies of what is donated."""
+    """The bytes that one run needs for its outputs and temporaries, and for copies of the donated inputs."""
     assert part.executable is not None
     copied = sum(part.program.inputs[index].nbytes for index in variants.reusable_inputs(record))
-    return (part.executable.compiled.costs.working_memory or 0) + copied * (not part.is_compiled_donating)
+    return (part.executable.compiled.costs.working_memory or 0) + (0 if part.is_compiled_donating else copied)
 
 
 def _bytes_free(part: Part, limits: Limits) -> float:
@@ -183,7 +184,7 @@ def _seconds_for_loops(record: Record, options: Options) -> float:
 
 
 def _on_a_loop(part: Part, record: Record, stopped: StoppedShort, limit: float) -> Note:
-    """A loop that goes on for far more rounds than in the user's own run is a finding. Any other is only too slow."""
+    """The note on a stopped loop: it may never end if it made far more rounds than in the cell, or is only slow."""
     program = part.program
     line = first_line_of([op for op in program.ops if op.operator.has_while], part.file)
     if not isinstance(stopped, capping.StillRunning):
@@ -202,7 +203,7 @@ def _on_a_loop(part: Part, record: Record, stopped: StoppedShort, limit: float) 
 
 
 def _obstacle(part: Part, record: Record, options: Options) -> Note | None:
-    """Why the executable must not run, if so."""
+    """The note that says why the executable must not run; None if it may."""
     program = part.program
     with_effects = [op for op in program.ops if op.operator.effects] if program.effects else program.ops
     line = first_line_of(with_effects, part.file)

@@ -19,22 +19,13 @@ from tenzr_lab.timing.table import COLUMNS, Point
 from tenzr_lab.units import clip
 
 MAX_POINTS = 1000
-_SHORT_DTYPES = {
-    **{
-        f"{letter}{bits}": f"{word}{bits}" for letter, word in (("i", "int"), ("u", "uint")) for bits in (8, 16, 32, 64)
-    },
-    **{
-        "f16": "float16",
-        "bf16": "bfloat16",
-        "f32": "float32",
-        "f64": "float64",
-        "c64": "complex64",
-        "c128": "complex128",
-    },
-}
+_DTYPE_NAMES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
 DTYPES = {
-    name: getattr(jnp, full) for short, full in (*_SHORT_DTYPES.items(), ("bool", "bool_")) for name in (short, full)
+    name: getattr(jnp, full)
+    for full in (*_DTYPE_NAMES.split(), "bool_")
+    for name in (arrays.short_dtype(jnp.dtype(getattr(jnp, full))), full)
 }
+"""Each dtype by its short name and by its full name, as in `f32` and `float32`."""
 _WORDS = {"True": True, "False": False, "None": None}
 _LOWER_CASE_WORDS = {"true": True, "false": False, "none": None}
 _MODULE = re.compile(r"\b(?:jnp|np|jax\.numpy|numpy|math)\.(?=[A-Za-z])")
@@ -49,7 +40,7 @@ class Axis:
 
 
 def parse_axis(text: str, variables: Mapping[str, Any] | None = None) -> Axis:
-    """`n=16,128`, `n=16..1024` or `dtype=f32,bf16`. A dtype stays text here; `bound` gives its object.
+    """The axis for `n=16,128`, `n=16..1024` or `dtype=f32,bf16`. A dtype stays text until `bound` is called.
 
     What the variable holds in `variables` decides whether `true` is text, and whether `1e3` is a float.
 
@@ -126,7 +117,7 @@ def dtype_named(word: str) -> str | None:
 
 
 def bound(value: Any, old: Any) -> Any:
-    """What a variable is set to for a value that was typed on the magic's line. One that holds text gets text."""
+    """The object for a value typed on the magic's line: `f32` becomes a dtype, unless the variable held text."""
     if not isinstance(value, str) or isinstance(old, str) or value not in DTYPES:
         return value
     check_dtype(DTYPES[value])
@@ -186,11 +177,13 @@ _SPEC = re.compile(r"([^=:]+)[=:]([^\[(]*)(\[.*\]|\(.*\))[,;]?")
 
 @dataclasses.dataclass(frozen=True)
 class InputSpec:
+    """One `--input`: the variable to resize, and its new dtype and shape."""
+
     name: str
     dtype: str | None
     """A dtype, or the axis that gives one."""
     dimensions: tuple[tuple[str, ...], ...]
-    """Each is a product of numbers and names."""
+    """The factors of each dimension, which are numbers and names."""
 
     def names(self) -> set[str]:
         words = {factor for dimension in self.dimensions for factor in dimension if factor.isidentifier()}
@@ -222,7 +215,7 @@ class InputSpec:
 
 
 def parse_input(text: str, names: Collection[str] = ()) -> InputSpec:
-    """`x=f32[n,64]`. `names` are the variables and axes, which come before another spelling of a dtype.
+    """The input for `x=f32[n,64]`. A word in `names`, the variables and axes, is never read as a dtype.
 
     Raises:
         ValueError: the text is malformed or ambiguous.

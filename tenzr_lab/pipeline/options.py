@@ -42,14 +42,14 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about a word that is not among the choices."""
+    """`did you mean ...?` or `choose from ...`, for a word that is not among the choices."""
     choices = list(choices)
     close = closest(word, choices)
     return f"did you mean {close}?" if close else f"choose from {listing(choices, 20)}"
 
 
 def find_compilers(value: object) -> tuple[Compiler, ...]:
-    """From a list of names, or from names with commas or spaces between them."""
+    """The compilers for a list of names, or for names with commas or spaces between them."""
     specs = map(str, value) if isinstance(value, (list, tuple)) else _specs(str(value))
     found = tuple(compilers.find(spec) for spec in dict.fromkeys(map(compilers.usual_spelling, specs)))
     if len({compiler.name for compiler in found}) != len(found) or not found:
@@ -83,7 +83,7 @@ def _specs(text: str) -> list[str]:
 
 
 def read_options(value: Any) -> CompilerOptions:
-    """From a dict, or from texts such as `xla_cpu_enable_fast_math=true`."""
+    """Compiler options, from a dict or from texts such as `xla_cpu_enable_fast_math=true`."""
     if isinstance(value, str) or (isinstance(value, Iterable) and not isinstance(value, Mapping)):
         value = dict(map(_setting, [value] if isinstance(value, str) else value))
     return job.checked(value)
@@ -100,7 +100,7 @@ def _setting(text: object) -> tuple[str, Any]:
 
 
 def paired(chosen: tuple[Compiler, ...], options: CompilerOptions) -> list[CompilerChoice]:
-    """Beside another compiler, IREE gets the options that are spelled as its own, and the other gets the rest."""
+    """Each compiler with its options. Beside other compilers, IREE gets those that start with `iree-` or `mlir-`."""
     if len(chosen) == 1 or all(compiler.name != "iree" for compiler in chosen):
         return [CompilerChoice(compiler, options) for compiler in chosen]
     return [
@@ -116,6 +116,8 @@ _MAX_BUDGET = 3600.0
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The checked options of one run."""
+
     name: str | None = None
     show: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
@@ -136,7 +138,7 @@ class Options:
     target: tuple[str, ...] = ()
     """The names of the targets, if any were given. Each is then compiled for by its entry in `compiler`."""
     limits: Limits = dataclasses.field(default_factory=Limits, compare=False, repr=False)
-    """What is left for the steps that nobody asked for. A run sets this once its code is over."""
+    """The time and memory left for the steps that nobody asked for. A run sets them once its code has ended."""
 
     @property
     def is_timing_asked(self) -> bool:
@@ -144,13 +146,13 @@ class Options:
 
     @property
     def limits_on_running(self) -> Limits:
-        """None are set if the user has asked for something that runs the program again."""
+        """The limits on running the program again. There are none if a flag has asked for such a run."""
         needs_values = any(ANALYSES[name].takes_values for name in self.show if name in ANALYSES)
         return Limits() if self.time or self.has_budget or self.tune or needs_values else self.limits
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[float | None]:
-        """Gives the seconds to wait for a compile. One that a flag asked for takes nothing from the deadline."""
+        """Gives the seconds to wait for a compile. A compile that a flag asked for takes nothing from the deadline."""
         if self.compile_budget is None or self.has_compile_budget or self.has_budget or self.show or self.target:
             with self.limits.paused():
                 # `--time` repeats the cell's effects, which must not happen at some later moment.
@@ -169,7 +171,7 @@ class Options:
 
 
 def parse(given: Mapping[str, Any], known: Iterable[str]) -> Options:
-    """Check options that are spelled as keywords. One that is None takes its default.
+    """Check options that are spelled as keywords. An option that is None takes its default.
 
     Raises:
         TypeError: an option is not among `known`.

@@ -14,12 +14,12 @@ from tenzr_lab.pipeline.session import Session
 from tenzr_lab.pipeline.steps import examine
 from tenzr_lab.pipeline.subject import Subject
 
-# These say what to expect of one part's figures. They would be noise about the setting up of a loop.
+# Notes of these kinds qualify one part's figures. For a part that only sets up a loop, they would be noise.
 _KINDS_LEFT_TO_THEIR_PART = ("no-inputs", "unrecorded")
 
 
 def examine_each(session: Session, record: Record, subject: Subject, options: Options, begun: Findings) -> Outcome:
-    """Examine a record and the parts before and after it: itself first, and then the others, longest first."""
+    """Take each part of a record through the steps: the main part first, and then the others, longest first."""
     main, records = len(record.before), [*record.before, dataclasses.replace(record, before=(), after=())]
     records += record.after
     if len(records) == 1 or subject.point:  # A point of a sweep has a row for one program.
@@ -34,7 +34,7 @@ def examine_each(session: Session, record: Record, subject: Subject, options: Op
         else:
             name = f"{subject.name} ({records[index].stretch.label})"
             other = dataclasses.replace(subject, name=name, origin=f"{subject.origin} part {index}", text=None)
-            left = _what_is_left(options, list(outcomes.values()), len(records) - 1)
+            left = _options_of_other_part(options, list(outcomes.values()), len(records) - 1)
             outcomes[index] = examine(session, records[index], other, left, Findings())
     each = [outcomes[index] for index in range(len(records))]
     # Only these are kept for later, since a record holds arrays.
@@ -51,7 +51,7 @@ def examine_each(session: Session, record: Record, subject: Subject, options: Op
 def _as_jax_compiled(
     records: list[Record], main: int, subject: Subject, options: Options, found: list[Note]
 ) -> tuple[list[Record], int]:
-    """The parts, with large jitted calls as parts of their own unless a flag needs the whole; and the main one."""
+    """The parts and the main part's index. A large jitted call becomes a part, unless a flag needs the whole."""
     is_usual = [choice.label for choice in options.choices] == [("xla", "")] and not options.target
     if not is_usual or subject.point or options.only:
         return records, main
@@ -68,8 +68,8 @@ def _as_jax_compiled(
     return records, main
 
 
-def _what_is_left(options: Options, earlier: Sequence[Outcome], others: int) -> Options:
-    """The options of a part that is not the main one. All such parts share one budget for timing."""
+def _options_of_other_part(options: Options, earlier: Sequence[Outcome], others: int) -> Options:
+    """The options of a part other than the main one: the rest of the compile budget, and a share of the timing's."""
     budget, is_late = options.compile_budget, any(outcome.finish is not None for outcome in earlier)
     if budget is not None:
         parts = [part for outcome in earlier for part in outcome.findings.parts]
@@ -82,6 +82,7 @@ def _what_is_left(options: Options, earlier: Sequence[Outcome], others: int) -> 
 
 
 def _joined(each: Sequence[Findings], recorded: Sequence[Findings], main: int) -> Findings:
+    """The findings of the whole cell, from those of each part. All parts show the cache as the last one left it."""
     each = [dataclasses.replace(found, stretch=one.stretch) for found, one in zip(each, recorded, strict=True)]
     if len(each) == 1:
         return each[0]
@@ -112,7 +113,7 @@ def _is_among(note: Note, others: Sequence[Note]) -> bool:
 
 
 def _seconds(each: Sequence[Findings]) -> list[float]:
-    """How long each part took. JAX returns before the device is done, so a later part may have waited for it."""
+    """How long each part took. If a later part waited for an earlier part's device work, that time is moved back."""
     seconds = [found.stretch.seconds for found in each]
     for index, found in enumerate(each):
         row = found.parts[0].row

@@ -1,4 +1,4 @@
-"""All that outlives a run."""
+"""The `Session`, which owns what one run leaves for the next."""
 
 import collections
 import contextlib
@@ -22,7 +22,10 @@ _MAX_CELLS = 32
 
 
 class Session:
-    """The cache, the timing tables, the last runs and reports, and what was seen of JAX's own compiles."""
+    """The cache, the timing tables, the last runs and reports, and the history of JAX's own compiles.
+
+    Clearing the cache also empties the `memos.Table`s, in which the lower layers remember results.
+    """
 
     def __init__(self) -> None:
         self.cache = Cache()

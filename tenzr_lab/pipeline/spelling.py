@@ -40,7 +40,7 @@ def plain(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    """What is left of a name when letter case, spacing and punctuation do not count."""
+    """A name in lower case, without spaces and punctuation, for comparing two spellings."""
     return "".join(filter(str.isalnum, plain(text).casefold())).replace("optimized", "optimised")
 
 
@@ -63,7 +63,7 @@ def words(text: str) -> list[str]:
 
 
 def number(text: str) -> int | float | None:
-    """A literal, or a product of literals and powers such as `3 * 2**10`. None for anything else."""
+    """The value of a literal, or of a product of literals and powers such as `3 * 2**10`. None for anything else."""
     factors = []
     for factor in re.split(r"(?<!\*)\*(?!\*)", plain(text).replace("^", "**")):
         base, is_power, exponent = factor.partition("**")
@@ -91,7 +91,7 @@ def _literal(text: str) -> int | float | None:
 
 
 def whole_number(text: str) -> int | None:
-    """`1000`, `1e3` or `2**10`. Not `2.000`, which is two thousand in much of the world."""
+    """The value of `1000`, `1e3` or `2**10`. None for `2.000`, which is two thousand in much of the world."""
     value = number(text)
     if isinstance(value, float):
         return int(value) if value.is_integer() and "e" in text.lower() else None
@@ -109,7 +109,7 @@ def check_no_thousands(text: str) -> None:
 
 
 def amount(value: object, units: Mapping[str, float]) -> float | None:
-    """From a number, or text such as `50 MB` or `2**20`. None for anything else. `units` are in lower case."""
+    """The value of a number, or of text such as `50 MB`; None for anything else. `units` has lower-case keys."""
     if isinstance(value, str):
         figure, unit = re.fullmatch(r"(.*?) ?([a-z]*)", plain(value).casefold()).groups()  # type: ignore[union-attr]
         # One comma may be a decimal point, as in 1,500 MB.
@@ -119,7 +119,7 @@ def amount(value: object, units: Mapping[str, float]) -> float | None:
 
 
 def seconds(value: object) -> float | None:
-    """From a number of seconds, a `timedelta`, or text such as `100 ms` or `1min 30s`. None for anything else."""
+    """The seconds in a number, a `timedelta`, or text such as `100 ms` or `1min 30s`. None for anything else."""
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     with contextlib.suppress(ValueError, OverflowError, KeyError):

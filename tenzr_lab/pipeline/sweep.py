@@ -28,8 +28,8 @@ from tenzr_lab.timing.rerun import Cell
 from tenzr_lab.timing.table import Point, Row, axes_of, failed_row
 from tenzr_lab.units import seconds
 
-_LEAST = 0.05  # Below this, a point gets too few samples to have a spread.
-_DEFAULT_TOTAL = 30.0
+_LEAST = 0.05  # With fewer seconds, a point gets too few samples to have a spread.
+_DEFAULT_TOTAL = 30.0  # The seconds that all points share if no budget is given.
 # Running and compiling a point is not measuring, but a sweep that is given a budget must still end.
 _GRACE = 5.0
 
@@ -124,7 +124,7 @@ class CellSweep:
                 raise ValueError(f"{name} is not a notebook variable{use}; {self._advice(name, is_axis=bool(use))}")
 
     def _advice(self, name: str, *, is_axis: bool) -> str:
-        """Suggests only variables that the cell or its helpers read, and that could be swept or resized."""
+        """A suggestion for an unknown name, from the variables that could be swept or resized."""
         fitting = [key for key, value in self._before.items() if (_is_setting if is_axis else _is_array)(value)]
         read = {key for key, _ in self._roots} | names.variables_read(self._roots, self._cell.globals, fitting)
         if close := closest(name, [key for key in fitting if key.isidentifier() and not key.startswith("_")]):
@@ -255,7 +255,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_setting(value: Any) -> bool:
-    """Whether it is a number, a word or a dtype, as the values of an axis are."""
+    """Whether a value is a number, a word or a dtype, as the values of an axis are."""
     is_dtype = issubclass(type(value), np.dtype) or any(value is dtype for dtype in grid.DTYPES.values())
     return is_dtype or objects.is_scalar(value)
 

@@ -31,7 +31,7 @@ _STILL_COMPILING = Wording(
 
 
 def donated_inputs(record: Record) -> list[int]:
-    """Which of the program's inputs the code donates."""
+    """The positions of the program's inputs that the code donates."""
     if record.replay is None or record.spans_processes:
         return []
     donated = donation.donated_operands(record.replay.steps)
@@ -55,7 +55,7 @@ def as_donated(record: Record) -> Program:
 
 
 def to_look_up(record: Record, choice: CompilerChoice) -> Program:
-    """The program to compile. For one call of a jitted function it donates as the call does, as JAX's own does."""
+    """The program to compile. For one jitted call it donates as the call does, to match JAX's executable."""
     assert record.program is not None
     is_jaxs = type(choice.compiler) is Xla and not choice.options and calls.only_call(record) is not None
     return as_donated(record) if is_jaxs else record.program
@@ -135,7 +135,7 @@ def has_stubs(program: Program) -> bool:
 
 
 def repeats_an_effect(program: Program) -> bool:
-    """Whether it has an effect other than a stub, or a callback that can only raise."""
+    """Whether running the program would have an effect. A stub has none, nor has a callback that can only raise."""
     return not all(callbacks.only_raises(op.call) or callbacks.is_stub(op.call) for op, _ in _effects(program.ops))
 
 
@@ -153,7 +153,7 @@ def _reaches_a_callback(executable: Executable, inputs: Sequence[Any]) -> bool:
         try:
             with settings.without_recording(), callbacks.without_logging(), capping.allowing(seconds):
                 wait(executable(*inputs))
-        except Exception as error:  # Its type depends on the version of JAX, and on whether dispatch was asynchronous.
+        except Exception as error:  # The error's type depends on the version of JAX and on asynchronous dispatch.
             if callbacks.was_reached(error) or callbacks.was_reached(error.__cause__):
                 return True
             raise
