@@ -1,4 +1,4 @@
-"""What a piece of code reads and assigns, from its bytecode, which is there even when its source is not.
+"""The names that code reads, assigns and calls, found in its bytecode, which exists even when its source does not.
 
 A cell's code is read on every run and seldom changes, so the answers are cached.
 """
@@ -13,6 +13,7 @@ from typing import Literal
 
 GLOBAL_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 _NAMED_LOADS = (*GLOBAL_LOADS, "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_TRANSFORMATIONS = ("vmap", "jit", "grad", "value_and_grad", "jacfwd", "jacrev", "hessian", "checkpoint", "vectorize")
 
 
 @functools.lru_cache(maxsize=512)
@@ -32,12 +33,17 @@ def _all_instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for part in with_nested(code) for step in instructions(part)]
 
 
+def _start(step: dis.Instruction) -> object:
+    """The line and column at which an instruction's expression starts."""
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
 def local_names(code: CodeType) -> Sequence[str]:
     return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
 
 
 def globals_and_attributes(code: CodeType) -> Sequence[str]:
-    """More names than `globals_read` gives, but without the cost of disassembling the code."""
+    """The names of the globals and attributes in some code. Unlike `globals_read`, this need not disassemble it."""
     return [name for part in with_nested(code) for name in part.co_names]
 
 
@@ -58,7 +64,7 @@ def assigned_names(code: CodeType) -> frozenset[str]:
 
 
 def read_before_assigned(cell: CodeType) -> set[str]:
-    """The variables whose values from before the cell it may read."""
+    """The variables that a cell may read before it has assigned them."""
     is_read_first: dict[str, bool] = {}
     for step in instructions(cell):
         if step.opname in (*GLOBAL_LOADS, "STORE_NAME"):
@@ -75,18 +81,14 @@ def words(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=1024)
 def variables_changed(function: CodeType) -> frozenset[str]:
     """The globals and closure variables that a function assigns, or assigns an item or attribute of."""
-
-    def start(step: dis.Instruction) -> object:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
-
     steps = _all_instructions(function)
     # The store of `calls[0] += 1` starts at the same place in the source as the load of `calls`.
-    stores = {start(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_ATTR")}
+    stores = {_start(step) for step in steps if step.opname in ("STORE_SUBSCR", "STORE_ATTR")}
     return frozenset(
         step.argval
         for step in steps
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF")
-        or (step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and start(step) in stores)
+        or (step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and _start(step) in stores)
     )
 
 
@@ -100,7 +102,7 @@ def fingerprint(code: CodeType) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def fate_of_result(code: CodeType, offset: int) -> Literal["returned", "ignored", "used"]:
-    """What a function does with the result of the instruction at `offset`. Ignoring one item of it is `ignored`."""
+    """How a function treats the result of the instruction at `offset`. Ignoring one item of a tuple counts too."""
     steps = instructions(code)
     if not (later := _after(code, offset)):
         return "used"
@@ -114,19 +116,10 @@ def fate_of_result(code: CodeType, offset: int) -> Literal["returned", "ignored"
 
 
 def variable_assigned(code: CodeType, offset: int) -> str | None:
-    """The variable that the result of the instruction at `offset` goes straight to."""
-    for step in _after(code, offset)[:1]:
-        return (
-            step.argval
-            if step.opname in ("STORE_NAME", "STORE_GLOBAL")
-            else next(iter(_variables(step, "STORE")), None)
-        )
-    return None
-
-
-_WRAPPERS = frozenset(
-    ["vmap", "jit", "grad", "value_and_grad", "jacfwd", "jacrev", "hessian", "checkpoint", "vectorize"]
-)
+    """The variable that the result of the instruction at `offset` is directly assigned to."""
+    if not (later := _after(code, offset)) or later[0].opname == "STORE_DEREF":
+        return None
+    return next(iter(stored_by(later[0])), None)
 
 
 def function_called(code: CodeType, offset: int) -> str | None:
@@ -144,11 +137,37 @@ def function_called(code: CodeType, offset: int) -> str | None:
         names = _variables(step, "LOAD") or ([step.argval] if step.opname in _NAMED_LOADS else [])
         name, span = next(iter(names), name), step.positions
         is_shorter = span is not None and span != whole and span[::2] == whole[::2]  # Line and column.
-        found = name if is_shorter and (names or ("CALL" in step.opname and found in _WRAPPERS)) else found
+        if is_shorter and (names or ("CALL" in step.opname and found in _TRANSFORMATIONS)):
+            found = name
+    return found
+
+
+def callee(code: CodeType, offset: int) -> str:
+    """The name that a frame at this offset is calling: `f` for `f(x)` and `a.b.f(x)`.
+
+    Unlike `function_called`, it is quick enough for each sample of a stack, and is empty for `t[0](x)` and `m()(x)`.
+    """
+    return _callees(code).get(offset, "")
+
+
+@functools.lru_cache(maxsize=256)
+def _callees(code: CodeType) -> dict[int, str]:
+    found: dict[int, str] = {}
+    names: dict[object, str] = {}  # A call starts in the source where the expression for its function does.
+    steps = list(dis.get_instructions(code))
+    ends = [*(step.offset for step in steps[1:]), len(code.co_code)]
+    for step, end in zip(steps, ends, strict=True):
+        if step.opname.startswith((*_NAMED_LOADS, "LOAD_FAST")):
+            names[_start(step)] = step.argval[0] if isinstance(step.argval, tuple) else step.argval
+        elif step.opname.startswith(("CALL", "PRECALL")):
+            found |= dict.fromkeys(range(step.offset, end, 2), names.get(_start(step), ""))
+        if step.opname.startswith(("CALL", "BINARY_")):
+            names.pop(_start(step), None)
     return found
 
 
 def _after(code: CodeType, offset: int) -> Sequence[dis.Instruction]:
+    """The next few instructions after the one at `offset`."""
     steps = instructions(code)
     index = sum(step.offset <= offset for step in steps)
     index += steps[index - 1].opname == "PRECALL"  # On Python 3.11 it may make the call that follows it.
@@ -164,7 +183,7 @@ def _variables(step: dis.Instruction, verb: str) -> list[str]:
     """The locals that an instruction loads or stores. From Python 3.13 on, one instruction may name two."""
     verbs = re.findall("(LOAD|STORE)_FAST", step.opname)
     named = step.argval if type(step.argval) is tuple else [step.argval]
-    return [name for its, name in zip(verbs, named, strict=False) if its == verb]
+    return [name for action, name in zip(verbs, named, strict=False) if action == verb]
 
 
 @functools.lru_cache(maxsize=1024)

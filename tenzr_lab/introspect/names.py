@@ -1,28 +1,30 @@
-"""The user's variables: what they call an array, and which of them a cell's functions read."""
+"""The user's variables, and the names that they give to arrays."""
 
 import collections
 import inspect
-import itertools
 import re
 import types
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from tenzr_lab.compat import arrays, dispatch, refs
+from tenzr_lab.compat import arrays, refs
 from tenzr_lab.introspect import bytecode, objects
 from tenzr_lab.introspect.objects import Named
+from tenzr_lab.introspect.reachable import deleted_array as deleted_array
+from tenzr_lab.introspect.reachable import jitted_reader as jitted_reader
+from tenzr_lab.introspect.reachable import may_read_arrays as may_read_arrays
+from tenzr_lab.introspect.reachable import variables_read as variables_read
 from tenzr_lab.units import clip
 
+# These bound the time that naming takes. An array that is out of reach only stays unnamed.
 _MAX_DEPTH, _MAX_NAME = 12, 200
 _MAX_OBJECTS_EACH = 20_000  # So that one large variable cannot use up the others' share.
 _MAX_OBJECTS = 100_000
-_MAX_REACHED = 50_000
 _JAX_ARRAYS = (*arrays.DEVICE_ARRAYS, refs.Ref)
-_HOST_PACKAGES = ("numpy", "scipy", "pandas", "matplotlib", "seaborn", "plotly", "sklearn", "PIL", "torch", "h5py")
 _IPYTHON_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
 
 
@@ -49,7 +51,7 @@ class Names:
 
         def expand(path: str, value: Any) -> Iterable[Named]:
             if follow_functions and type(value) is types.FunctionType:
-                roots.extend(objects.variables_of(value, bytecode.globals_and_attributes))
+                roots.extend(objects.variables_of(value, roughly=True))
                 return ()
             return () if _is_array(value) else objects.children(value, path)
 
@@ -111,78 +113,3 @@ def of_frame(frame: types.FrameType) -> list[Named]:
     words = dict.fromkeys((*bytecode.local_names(code), *bytecode.globals_and_attributes(code)))
     words.pop("get_ipython", None)
     return [(name, variables[name]) for name in words if name in variables and name.isidentifier()]
-
-
-def variables_read(value: Any, namespace: Mapping[str, Any], among: Collection[str]) -> set[str]:
-    """Which of these variables of a notebook a function can read, itself or through what it can call."""
-    return {
-        name
-        for _, found in _reachable([("", value)], namespace)
-        if type(found) is types.FunctionType and found.__globals__ is namespace
-        for name in bytecode.globals_read(found.__code__)
-        if name in among
-    }
-
-
-def may_read_arrays(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
-    """Whether a function, or one of the user's that it calls, waits for an array or could hand one to NumPy."""
-
-    def expand(_: str, value: Any) -> Iterable[Named]:
-        return objects.variables_of(value) if objects.is_user_function(value) else ()
-
-    def reads(code: types.CodeType) -> bool:
-        return not bytecode.words(code).isdisjoint(("block_until_ready", "numpy", "np", "__array__", "device_get"))
-
-    roots = [(name, namespace[name]) for name in bytecode.globals_read(code) if name in namespace]
-    for _, value in objects.walk(roots, expand, max_objects=200):
-        if objects.is_user_function(value):
-            if reads(value.__code__):
-                return True
-        elif _package(value) in _HOST_PACKAGES:
-            return True
-    return reads(code)
-
-
-def _package(value: Any) -> str:
-    kind = type(value)
-    if kind is types.ModuleType:
-        return value.__name__.partition(".")[0]
-    return str((value if kind in (types.FunctionType, types.BuiltinFunctionType) else kind).__module__).partition(".")[
-        0
-    ]
-
-
-def jitted_reader(
-    roots: Sequence[Named], namespace: Mapping[str, Any], among: Collection[str]
-) -> tuple[str, str] | None:
-    """The names of a jitted function that the roots lead to, and of one of these variables that it reads."""
-    for path, value in _reachable(roots, namespace):
-        if dispatch.keeps_its_trace(value) and (read := variables_read(value, namespace, among)):
-            return path, min(read)
-    return None
-
-
-def deleted_array(roots: Sequence[Named], namespace: Mapping[str, Any]) -> str | None:
-    """The name of an array that the roots lead to, and that has been deleted or donated."""
-    found = _reachable(roots, namespace)
-    return next((path for path, value in found if arrays.is_device_array(value) and value.is_deleted()), None)
-
-
-def _reachable(roots: Sequence[Named], namespace: Mapping[str, Any]) -> Iterator[Named]:
-    """What these values hold or can call, each once, with the methods of the classes that the notebook defined."""
-
-    def expand(path: str, value: Any) -> Iterable[Named]:
-        kind = type(value)
-        if (inside := dispatch.wrapped_functions(value)) is not None:
-            return [(path, function) for function in inside]
-        if kind is types.FunctionType:
-            return [(name or path, item) for name, item in objects.variables_of(value)]
-        if issubclass(kind, type):
-            own = [base for base in value.__mro__ if vars(base).get("__module__") == namespace.get("__name__")]
-            return [(f"{base.__name__}.{name}", member) for base in own for name, member in vars(base).items()]
-        return itertools.chain([(path, kind)], objects.children(value, path))
-
-    expanded: dict[int, Any] = {}
-    for path, value in itertools.islice(objects.walk(roots, expand, expanded=expanded), _MAX_REACHED):
-        if id(value) not in expanded:
-            yield path, value

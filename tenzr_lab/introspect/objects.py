@@ -8,12 +8,11 @@ import collections
 import contextlib
 import enum
 import functools
-import gc
 import itertools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -21,17 +20,19 @@ import numpy as np
 
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.introspect import bytecode
+from tenzr_lab.introspect.collector import collecting_only_young_objects as collecting_only_young_objects
+from tenzr_lab.introspect.collector import collector_paused as collector_paused
 from tenzr_lab.units import clip
 
 Named = tuple[str, Any]
 """A value, with the name or path that leads to it."""
 
 _Label = TypeVar("_Label")
-_MAX_CHILDREN = 20_000
-_MAX_WRAPPERS = 12
-_YOUNG_COLLECTIONS = 200  # Python goes on to the next generation after 10.
-_SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_LEAVES = _SCALARS | {np.ndarray, *arrays.DEVICE_ARRAYS}
+_MAX_CHILDREN = 20_000  # A longer list is data, and walking all of it would slow the cell.
+_MAX_WRAPPERS = 12  # `__wrapped__` can form a cycle.
+_MODEL_LIBRARIES = ("flax", "equinox", "jax", "optax")
+SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_LEAVES = SCALARS | {np.ndarray, *arrays.DEVICE_ARRAYS}
 
 
 def walk(
@@ -75,9 +76,27 @@ def walk(
             pending.popleft()
 
 
+def leading_to(
+    targets: Iterable[Named], holders: Mapping[int, list[Named]], skip: Callable[[Any], bool] = lambda _: False
+) -> list[Named]:
+    """The targets, and every value through which one can be reached.
+
+    Args:
+        holders: By the `id` of each value, the values that refer to it.
+        skip: Picks values to leave out, together with those that lead to a target only through them.
+    """
+    found, pending = {}, list(targets)
+    while pending:
+        name, value = pending.pop()
+        if id(value) not in found and not skip(value):
+            found[id(value)] = name, value
+            pending += holders.get(id(value), ())
+    return list(found.values())
+
+
 def is_scalar(value: Any) -> bool:
     """Whether a value is a number, a string, an enum member or None, whose `repr` may be shown."""
-    return type(value) in _SCALARS or issubclass(type(value), (np.number, np.bool_, enum.Enum))
+    return type(value) in SCALARS or issubclass(type(value), (np.number, np.bool_, enum.Enum))
 
 
 def children(value: Any, path: str = "", *, scalars: bool = False) -> Iterator[Named]:
@@ -92,17 +111,17 @@ def children(value: Any, path: str = "", *, scalars: bool = False) -> Iterator[N
         items, spell = enumerate(base.__iter__(value)), "[{}]".format
     elif issubclass(kind, jax.core.Tracer):
         items, spell = (("", v) for name, v in attributes(value) if name in arrays.TRACER_FIELDS), "{}".format
-    elif kind in _SCALARS or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
+    elif kind in SCALARS or issubclass(kind, (type, types.ModuleType, types.FunctionType)):
         return
     else:
-        items, spell = attributes(value), functools.partial(_attribute, _is_library_type(kind))
+        items, spell = attributes(value), functools.partial(_attribute, package_of(kind) in _MODEL_LIBRARIES)
     for key, child in list(itertools.islice(items, _MAX_CHILDREN)):
-        if scalars or type(child) not in _SCALARS:
+        if scalars or type(child) not in SCALARS:
             yield path + spell(key), child
 
 
 def _subscript(key: Any) -> str:
-    is_plain = type(key) in _SCALARS or (type(key) is tuple and all(type(item) in _SCALARS for item in key))
+    is_plain = type(key) in SCALARS or (type(key) is tuple and all(type(item) in SCALARS for item in key))
     return f"[{clip(repr(key), 60)}]" if is_plain else f"[<{type(key).__name__}>]"
 
 
@@ -111,12 +130,13 @@ def _attribute(of_library: bool, name: Any) -> str:
     return "" if type(name) is not str or (of_library and name.startswith("_")) else f".{name}"
 
 
-def _is_library_type(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in ("flax", "equinox", "jax", "optax")
+def package_of(definition: Any) -> str:
+    """The top-level package that defines a class or a function."""
+    return str(definition.__module__).partition(".")[0]
 
 
 def attributes(value: Any) -> list[Named]:
-    """What is in an object's slots and its `__dict__`."""
+    """The names and values in an object's slots and its `__dict__`."""
     found: list[Named] = []
     for name, descriptor in _descriptors(type(value)):
         with contextlib.suppress(AttributeError, TypeError):  # An empty slot.
@@ -147,15 +167,25 @@ def _descriptors(kind: type) -> list[tuple[str, Any]]:
     ]
 
 
+def is_user_module(value: Any) -> bool:
+    """Whether a value is a module that was loaded from one of the user's files."""
+    file = vars(value).get("__file__") if issubclass(type(value), types.ModuleType) else None
+    return file is not None and sources.is_user_file(file)
+
+
 def is_user_class(kind: type) -> bool:
     """Whether a class was defined in a cell or in one of the user's files."""
     name = vars(kind).get("__module__")
-    file = getattr(sys.modules.get(name), "__file__", None) if isinstance(name, str) else None
-    return name == "__main__" or (file is not None and sources.is_user_file(file))
+    return name == "__main__" or (isinstance(name, str) and is_user_module(sys.modules.get(name)))
 
 
 def is_user_function(value: Any) -> bool:
     return type(value) is types.FunctionType and sources.is_user_file(value.__code__.co_filename)
+
+
+def is_generated(code: types.CodeType) -> bool:
+    """Whether code has no source, like the methods that `dataclass` and `NamedTuple` write."""
+    return code.co_filename == "<string>"
 
 
 def closure(function: types.FunctionType) -> list[Named]:
@@ -167,22 +197,32 @@ def closure(function: types.FunctionType) -> list[Named]:
     return found
 
 
-def variables_of(
-    function: types.FunctionType, global_names: Callable[[types.CodeType], Iterable[str]] = bytecode.globals_read
-) -> list[Named]:
+def globals_of(code: types.CodeType, namespace: Mapping[str, Any]) -> list[Named]:
+    """The variables of a namespace that some code reads."""
+    return [(name, namespace[name]) for name in bytecode.globals_read(code) if name in namespace]
+
+
+def defaults(function: types.FunctionType) -> list[Named]:
+    """The default values of a function's parameters."""
+    code, values = function.__code__, function.__defaults__ or ()
+    # A library may give its wrapper the defaults of the wrapped function, without the parameters.
+    parameters = itertools.chain(reversed(code.co_varnames[: code.co_argcount]), itertools.repeat(""))
+    return [*zip(parameters, reversed(values), strict=False), *(function.__kwdefaults__ or {}).items()]
+
+
+def variables_of(function: types.FunctionType, *, roughly: bool = False) -> list[Named]:
     """The globals, closure variables and defaults that a function can read.
 
     A library's function is not looked into: it leads only to the function that it wraps, whose name is empty.
+
+    Args:
+        roughly: Save disassembling the code, and also give each global that has the name of an attribute in it.
     """
     if not is_user_function(function):
         return [("", function.__wrapped__)] if hasattr(function, "__wrapped__") else []
     code, namespace = function.__code__, function.__globals__
-    return [
-        *((name, namespace[name]) for name in global_names(code) if name in namespace),
-        *closure(function),
-        *zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False),
-        *(function.__kwdefaults__ or {}).items(),
-    ]
+    names = bytecode.globals_and_attributes(code) if roughly else bytecode.globals_read(code)
+    return [*((name, namespace[name]) for name in names if name in namespace), *closure(function), *defaults(function)]
 
 
 def unwrapped(value: Any) -> list[Any]:
@@ -205,31 +245,3 @@ def user_code(value: Any) -> types.CodeType | None:
             if function is not None and is_user_function(function):
                 return function.__code__
     return None
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For the workbench's work that makes many objects and no garbage, and so would set off a full collection."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def collecting_only_young_objects() -> Iterator[None]:
-    """For making a report. Its many short-lived objects would count as old, and set off a collection of the whole heap.
-
-    That takes 0.1 s or more once JAX is imported. Young garbage is still collected as often as ever.
-    """
-    usual = gc.get_threshold()
-    raised = (usual[0], max(usual[1], _YOUNG_COLLECTIONS), *usual[2:])
-    gc.set_threshold(*raised)
-    try:
-        yield
-    finally:
-        if gc.get_threshold() == raised:
-            gc.set_threshold(*usual)

@@ -33,10 +33,9 @@ class File:
         return self._nodes[span]
 
     def offset(self, line: int, column: int) -> int:
-        """The place in `text` of a position whose column counts bytes."""
-        return sum(len(text) + 1 for text in self.lines[: line - 1]) + len(
-            self.lines[line - 1].encode()[:column].decode()
-        )
+        """The index in `text` of a line and a column. The column counts bytes, as those of `ast` do."""
+        line_start = sum(len(text) + 1 for text in self.lines[: line - 1])
+        return line_start + len(self.lines[line - 1].encode()[:column].decode())
 
     def text_of(self, node: ast.AST) -> str:
         """An expression as the user wrote it, on one line."""
@@ -49,7 +48,7 @@ def span_of(node: Any) -> Span:
 
 
 def file_named(name: str) -> File | None:
-    """None if the source is gone, or is not Python."""
+    """The parsed cell or module with this file name. None if its source is gone, or is not Python."""
     return _parsed(name, "".join(linecache.getlines(name)))
 
 
@@ -90,20 +89,22 @@ class Site:
 
     @property
     def function(self) -> ast.AST:
-        """The function or lambda whose body it is in, or else the whole file."""
+        """The function or lambda whose body holds this site, or else the whole file."""
         for site in self.outwards():
             parent = self.file.parents[site.node]
-            if isinstance(parent, FUNCTIONS) and site.node in (
-                parent.body if isinstance(parent.body, list) else [parent.body]
-            ):
-                return parent
+            if isinstance(parent, FUNCTIONS):
+                body = parent.body if isinstance(parent.body, list) else [parent.body]
+                if site.node in body:
+                    return parent
         return self.file.tree
 
     @property
     def callee(self) -> str:
-        """For a call, the last name of what is called: `scan` for `jax.lax.scan(...)`."""
+        """The last name of the function that this site calls: `scan` for `jax.lax.scan(...)`. Otherwise empty."""
         called = self.node.func if isinstance(self.node, ast.Call) else None
-        return called.attr if isinstance(called, ast.Attribute) else called.id if isinstance(called, ast.Name) else ""
+        if isinstance(called, ast.Attribute):
+            return called.attr
+        return called.id if isinstance(called, ast.Name) else ""
 
     def at(self, node: ast.AST) -> Site:
         return Site(self.file, node)
@@ -126,7 +127,7 @@ class Site:
 
 
 def sites_of(traceback: sources.Traceback) -> list[Site]:
-    """What each of the user's frames was evaluating, innermost first, within the traced function."""
+    """The expression that each of the user's frames was evaluating, innermost first, within the traced function."""
     found = []
     for code, span in retracing.user_spans(traceback):
         if (file := file_named(code.co_filename)) is None or (node := file.node_at(span)) is None:

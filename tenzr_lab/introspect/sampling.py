@@ -1,8 +1,7 @@
-"""Looking at a running thread's stack from time to time, and reading which function a frame is calling."""
+"""Sampling a running thread's stack from another thread."""
 
 import _thread
 import contextlib
-import dis
 import functools
 import gc
 import itertools
@@ -10,31 +9,34 @@ import operator
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import perf_counter
 from types import CodeType
 from typing import NamedTuple
 
+from tenzr_lab.introspect.bytecode import callee as callee
+
 Stack = list[tuple[CodeType, int]]
 """Each frame's code and bytecode offset, innermost first."""
 
-_INTERVAL = 0.004
-_SLOWER_AFTER = 1000  # Each this many samples lengthen the interval by `_INTERVAL`, so a long run keeps few.
-_PROMPT = 200e-6
-_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_INTERVAL = 0.004  # Seconds between samples.
+_SLOWER_AFTER = 1000  # The interval grows by `_INTERVAL` over this many samples, so that a long run keeps few.
+_PROMPT = 200e-6  # A sample that is later than this has had to wait for the GIL.
 
 
 class Tick(NamedTuple):
+    """One sample of the stack."""
+
     time: float
     stack: Stack
     idle: float
     """The share of the time since the last tick that the thread did not spend on a CPU."""
     is_prompt: bool
-    """If not, the thread held the GIL when the sample was due, and `stack` is only where it next let go."""
+    """False if the thread held the GIL when the sample was due. Then `stack` is only where it next released it."""
 
 
 class Sampler:
-    """Passes ticks of the thread that makes it to `on_tick`, on another thread, until `stop`.
+    """Samples the thread that creates it until `stop`, and passes each tick to `on_tick` on another thread.
 
     `on_tick` returns how many intervals to wait for the next tick, or 0 for no more ticks.
     """
@@ -77,7 +79,11 @@ class Sampler:
 
 
 def _stack_of(thread: int) -> Stack:
-    """No bytecode runs while a frame is held. Otherwise the thread could go on, and its arrays would die here."""
+    """A thread's stack, read with native functions only.
+
+    Running bytecode could release the GIL while a frame is held. If the thread then went on, its arrays would be freed
+    here, and not where a plain run frees them.
+    """
     top = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
     frames = itertools.takewhile(bool, itertools.accumulate(itertools.chain(top, itertools.repeat("f_back")), getattr))
     walk: Callable[[], Stack] = functools.partial(list, map(operator.attrgetter("f_code", "f_lasti"), frames))
@@ -85,30 +91,3 @@ def _stack_of(thread: int) -> Stack:
     if sys.version_info < (3, 12) and gc.isenabled():
         return list(map(operator.call, (gc.disable, walk, gc.enable)))[1]  # type: ignore[return-value]
     return walk()
-
-
-def callee(code: CodeType, offset: int) -> str:
-    """The name that the instruction at this offset calls: `f` for `f(x)` and `a.b.f(x)`. Empty if it has none."""
-    return _callees(code).get(offset, "")
-
-
-@functools.lru_cache(maxsize=256)
-def _callees(code: CodeType) -> dict[int, str]:
-    found: dict[int, str] = {}
-    names: dict[object, str] = {}
-    instructions = list(dis.get_instructions(code))
-    for instruction, end in zip(instructions, _ends(instructions, code), strict=True):
-        # A call starts in the source where the expression for its function does.
-        start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
-        if instruction.opname.startswith(_LOADS):
-            value = instruction.argval
-            names[start] = value[0] if isinstance(value, tuple) else value
-        elif instruction.opname.startswith(("CALL", "PRECALL")):
-            found |= dict.fromkeys(range(instruction.offset, end, 2), names.get(start, ""))
-        if instruction.opname.startswith(("CALL", "BINARY_")):
-            names.pop(start, None)
-    return found
-
-
-def _ends(instructions: list[dis.Instruction], code: CodeType) -> Iterable[int]:
-    return [*(instruction.offset for instruction in instructions[1:]), len(code.co_code)]

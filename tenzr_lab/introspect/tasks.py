@@ -9,7 +9,7 @@ _COROUTINE = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_A
 
 
 class CurrentTask:
-    """The task that makes this object; outside any coroutine, its thread. It works with any event loop."""
+    """The async task that creates this object, or outside any coroutine its thread. It works with any event loop."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -24,6 +24,6 @@ class CurrentTask:
             frame = frame.f_back
 
     def is_running(self) -> bool:
-        """Whether the caller is that task, or something that it called."""
+        """Whether the calling code runs in that task."""
         # The frame of a suspended coroutine has no caller.
         return threading.get_ident() == self._thread and (self._outermost is None or self._outermost.f_back is not None)

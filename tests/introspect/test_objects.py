@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tenzr_lab.introspect import names, objects
+from tenzr_lab.introspect import names, objects, reachable
 
 
 def paths(value, **options):
@@ -56,4 +56,4 @@ def test_no_code_of_the_users_runs():
 def test_an_attribute_is_no_read_of_the_global_of_that_name():
     namespace = {}
     exec("n = k = 1\ndef inner(o):\n    return o.n * k\ndef outer(o):\n    return inner(o)", namespace)
-    assert names.variables_read(namespace["outer"], namespace, {"n", "k"}) == {"k"}
+    assert reachable.variables_read(namespace["outer"], namespace, {"n", "k"}) == {"k"}
