@@ -10,7 +10,7 @@ from tenzr_lab.timing.measure import Task, wait
 
 
 def donated_operands(steps: Sequence[Step]) -> set[Atom]:
-    """What the recorded calls donated when they ran."""
+    """The operands that the recorded calls donated when they ran."""
     return {
         atom
         for step in steps
@@ -21,12 +21,12 @@ def donated_operands(steps: Sequence[Step]) -> set[Atom]:
 
 
 def own_results(steps: Sequence[Step]) -> set[Atom]:
-    """The results that surely have buffers of their own. That of `device_put`, say, may share its operand's."""
+    """The results that surely have buffers of their own. The result of `device_put`, say, may share its operand's."""
     return {value for step in steps if step.call.primitive.name == "jit" for value in step.outputs}
 
 
 def as_written(steps: Sequence[Step], copied: Collection[Atom]) -> list[Step]:
-    """The steps, donating again what they donated, if it is a copied input or has a buffer of its own."""
+    """The steps with their donation restored, for each operand that is a copied input or has a buffer of its own."""
     safe = {*copied, *own_results(steps)}
 
     def restored(step: Step) -> Step:

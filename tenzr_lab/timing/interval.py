@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 _FEW_RUNS = 8  # The quartiles of fewer samples understate their spread.
-_LEAST = 0.02
+_LEAST = 0.02  # No time is taken to be more exact than this, however alike its samples are.
 _WITHOUT_SPREAD = 1.0  # A time with no spread is assumed to be right within a factor of two.
-_FIRM = 1.6
+_FIRM = 1.6  # If an interval's ends are within this factor of each other, one figure is shown for it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Interval:
 
     @property
     def is_firm(self) -> bool:
-        """Whether it is narrow enough to be given as one figure."""
+        """Whether the interval is narrow enough to be shown as one figure."""
         return self.factor**2 <= _FIRM
 
     @property
@@ -40,7 +40,10 @@ class Interval:
 
 
 def of_time(median: float, iqr: float, runs: int = _FEW_RUNS) -> Interval:
-    """A whole interquartile range each way: the samples of one turn share the machine's load, so count as few."""
+    """The likely range of a time: a whole interquartile range each way.
+
+    That is wide, because the samples of one turn share the machine's load and so are not independent.
+    """
     if math.isnan(iqr) or math.isnan(median):
         return Interval(median, 1 + _WITHOUT_SPREAD)
     return Interval(median, 1 + max(_LEAST, iqr / median * (2 if runs < _FEW_RUNS else 1)))

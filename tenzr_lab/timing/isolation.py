@@ -22,14 +22,14 @@ _CHANGING_A_FOLDER = ("mkdir", "remove", "rename", "replace", "rmdir", "unlink")
 
 
 def silent_print(*values: Any, **_: Any) -> None:
-    """Wait for the arrays, as `print` does. Formatting them can take longer than computing them, so it does not."""
+    """Stands in for `print`. It waits for the arrays, but skips formatting, which can take longer than computing."""
     wait(values)
 
 
 def other_threads() -> frozenset[threading.Thread]:
     """The Python threads that are running besides this one. Their output must get through while code is muted.
 
-    What comes from any other thread is the muted code's: it may start threads, and JAX runs callbacks on its own.
+    Output from any other thread counts as the muted code's, which may start threads, as JAX does for callbacks.
     """
     foreign = threading._DummyThread  # Stands for a thread that Python did not start.
     return frozenset(t for t in threading.enumerate() if t is not threading.current_thread() and type(t) is not foreign)
@@ -76,37 +76,39 @@ def files_kept_safe() -> Iterator[None]:
     real_open, written = io.open, dict[str, str]()
 
     def is_exempt(path: Any) -> bool:
-        is_path = isinstance(path, (str, bytes, os.PathLike))
-        return not is_path or threading.current_thread() in others or full(path).startswith((scratch, os.devnull))
+        if not isinstance(path, (str, bytes, os.PathLike)) or threading.current_thread() in others:
+            return True
+        return resolved(path).startswith((scratch, os.devnull))
 
-    def full(path: Any) -> str:
+    def resolved(path: Any) -> str:
         return os.path.realpath(os.fsdecode(path))
 
-    def aside(path: Any, *, writes: bool, keeps: bool) -> Any:
-        if is_exempt(path) or not (writes or full(path) in written):
+    def redirected(path: Any, *, writes: bool, keeps_contents: bool) -> Any:
+        if is_exempt(path) or not (writes or resolved(path) in written):
             return path
-        if full(path) not in written:
-            new = os.path.join(scratch, f"{len(written)}-{os.path.basename(full(path))}")
-            if keeps and os.path.isfile(path):
+        if resolved(path) not in written:
+            new = os.path.join(scratch, f"{len(written)}-{os.path.basename(resolved(path))}")
+            if keeps_contents and os.path.isfile(path):
                 shutil.copyfile(path, new)
-            written[full(path)] = new
-        return written[full(path)]
+            written[resolved(path)] = new
+        return written[resolved(path)]
 
     def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        path = aside(file, writes=bool(set(mode) & set("wax+")), keeps=not set(mode) & set("wx"))
+        path = redirected(file, writes=bool(set(mode) & set("wax+")), keeps_contents=not set(mode) & set("wx"))
         return real_open(path, mode if path is file else mode.replace("x", "w"), *args, **kwargs)
 
     def open_descriptor(path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
-        keeps = not flags & (os.O_TRUNC | os.O_EXCL)
-        return real["open"](aside(path, writes=bool(flags & _WRITING), keeps=keeps), flags, *args, **kwargs)
+        path = redirected(path, writes=bool(flags & _WRITING), keeps_contents=not flags & (os.O_TRUNC | os.O_EXCL))
+        return real["open"](path, flags, *args, **kwargs)
 
     def guarded(name: str) -> Callable[..., None]:
         def change(path: Any, *args: Any, **kwargs: Any) -> None:
-            if name in ("rename", "replace") and args and (is_exempt(path) or full(path) in written):
-                path, args = aside(path, writes=False, keeps=False), (aside(args[0], writes=True, keeps=False),)
-            elif not is_exempt(path) and (name == "mkdir" or full(path) not in written):
-                raise PermissionError(f"a trial may not call os.{name} on {os.path.basename(full(path))}")
-            real[name](aside(path, writes=False, keeps=False), *args, **kwargs)
+            if name in ("rename", "replace") and args and (is_exempt(path) or resolved(path) in written):
+                source = redirected(path, writes=False, keeps_contents=False)
+                return real[name](source, redirected(args[0], writes=True, keeps_contents=False), **kwargs)
+            if not is_exempt(path) and (name == "mkdir" or resolved(path) not in written):
+                raise PermissionError(f"a trial may not call os.{name} on {os.path.basename(resolved(path))}")
+            return real[name](redirected(path, writes=False, keeps_contents=False), *args, **kwargs)
 
         return change
 
@@ -115,7 +117,7 @@ def files_kept_safe() -> Iterator[None]:
             handle(logger, record)
 
     with tempfile.TemporaryDirectory(prefix="tenzr-") as folder, contextlib.ExitStack() as stack:
-        scratch = full(folder)
+        scratch = resolved(folder)
         patches: list[tuple[Any, str, Any]] = [(os, name, guarded(name)) for name in _CHANGING_A_FOLDER]
         patches += [(builtins, "open", open_file), (io, "open", open_file), (os, "open", open_descriptor)]
         for owner, name, value in (*patches, (logging.Logger, "handle", log), (tempfile, "tempdir", scratch)):

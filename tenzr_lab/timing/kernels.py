@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 import statistics
@@ -12,17 +11,21 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from tenzr_lab.compat import profiling
 from tenzr_lab.compat.profiling import Span
+from tenzr_lab.timing import measure
+from tenzr_lab.timing.own_calls import WINDOW_SECONDS, capture_window
 
-# The most launches in all profiled calls together, at about 1 kB each; and the seconds of the fastest launch.
-_ON_HOST, _ON_DEVICE = (20_000, 1e-7), (100_000, 2e-6)
-_READING_SECONDS = 30e-6  # For each launch.
-MIN_SAMPLES = 3
+# The most launches in all profiled calls together, since the profiler keeps about 1 kB for each.
+_MAX_LAUNCHES_ON_HOST, _MAX_LAUNCHES_ON_DEVICE = 20_000, 100_000
+# The seconds of the fastest launch. They bound the launches of a call in which values decide how many there are.
+_FASTEST_ON_HOST, _FASTEST_ON_DEVICE = 1e-7, 2e-6
+_READING_SECONDS = 30e-6  # The time to read one launch from a profile.
+MIN_SAMPLES = 3  # With fewer, the order of the kernels cannot be trusted.
 _MAX_SAMPLES = 20
+# A call with too many launches is profiled in short windows, which are dealt out into a few samples.
 _WINDOWS, _SAMPLES_OF_WINDOWS = 24, 4
-_WINDOW_SECONDS = 1e-3
 _EVENTS_PER_WINDOW = 2000
-_NO_WORK_SECONDS = 1e-8
-_PROFILER_SECONDS_PER_LAUNCH = 2e-6  # At most.
+_NO_WORK_SECONDS = 1e-8  # A kernel whose estimate is less has nothing to do.
+_PROFILER_SECONDS_PER_LAUNCH = 2e-6  # The most that the profiler adds to a launch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Samples:
     seconds: Sequence[Mapping[str, float]]
     launches: Mapping[str, float]
     call_seconds: float
-    """The subject's own figure, unless even the profiled calls were faster than that."""
+    """The time of a call without the profiler, or that of the profiled calls if they were faster."""
     has_hidden_kernels: bool
     """Whether a GPU launched some kernels together, so that their events have no names."""
     windows: int = 0
@@ -67,7 +70,8 @@ def sample(subject: ProfiledModule, budget: float, *, in_step: bool = False) -> 
         in_step: Make a number of calls that depends on the arguments alone, as the ranks of one program must.
     """
     deadline = time.perf_counter() + budget
-    most, fastest = _ON_HOST if subject.is_on_host else _ON_DEVICE
+    most = _MAX_LAUNCHES_ON_HOST if subject.is_on_host else _MAX_LAUNCHES_ON_DEVICE
+    fastest = _FASTEST_ON_HOST if subject.is_on_host else _FASTEST_ON_DEVICE
     known = sum(subject.launches.values())
     at_most = known if known >= 0 else subject.seconds / fastest
     if at_most > (most / MIN_SAMPLES if known >= 0 else 5 * most):
@@ -96,12 +100,13 @@ def sample(subject: ProfiledModule, budget: float, *, in_step: bool = False) -> 
 
 
 def of_own_calls(subject: ProfiledModule, profiled: profiling.ProfiledCalls) -> Samples:
-    """The samples in what was captured while the user's code ran. `subject.run` is not called."""
+    """The samples from the profile that was taken while the user's code ran. `subject.run` is not called."""
     if profiled.whole:
         calls = [profiling.read(data, subject.module, subject.estimates)[0] for data in profiled.whole]
         return _of_calls(subject, calls)
     windows = (profiling.read(data, subject.module, subject.estimates, _EVENTS_PER_WINDOW) for data in profiled.windows)
-    running = itertools.dropwhile(lambda window: not window.spans, (window for (window,) in windows))  # It compiled.
+    # The first windows are empty if the call began by compiling.
+    running = itertools.dropwhile(lambda window: not window.spans, (window for (window,) in windows))
     return _of_windows(subject, list(running), subject.seconds)[0]
 
 
@@ -116,39 +121,29 @@ def _of_calls(subject: ProfiledModule, calls: Sequence[profiling.Sample]) -> Sam
     )
 
 
-def _capture_windows(subject: ProfiledModule, budget: float) -> tuple[list[profiling.Sample], float]:
-    """Windows at even steps through a call, dealt out over several calls; and the seconds of a call."""
-
-    def timed() -> float:
-        start = time.perf_counter()
-        subject.run()
-        return time.perf_counter() - start
-
+def _in_windows(subject: ProfiledModule, budget: float) -> tuple[Samples, float]:
+    """Profile windows at even steps through a call, spread over several calls. Returns what `_of_windows` does."""
     calls, seconds = max(1, min(_WINDOWS, int(budget / subject.seconds))), subject.seconds
-    windows, pause = {}, functools.partial(time.sleep, _WINDOW_SECONDS)
+    windows, task = {}, measure.Task(subject.run)
     with ThreadPoolExecutor(1, "tenzr-profile") as pool:
         for call in range(calls):
-            running, start, captured = pool.submit(timed), time.perf_counter(), []
+            running, start, captured = pool.submit(measure.sample, task), time.perf_counter(), []
             for index in range(call, 3 * _WINDOWS, calls):  # This call may be slower than the others.
                 if wait([running], max(0.0, start + (index + 0.5) / _WINDOWS * seconds - time.perf_counter())).done:
                     break
-                captured.append((index, profiling.capture(pause), running.done()))
-            seconds = min(seconds, running.result())
+                captured.append((index, capture_window(), running.done()))
+            seconds = min(seconds, running.result().seconds)
             for index, data, is_past_end in captured:
                 (window,) = profiling.read(data, subject.module, subject.estimates, _EVENTS_PER_WINDOW)
                 if window.spans or not is_past_end:
                     windows[index] = window
-    return [windows[index] for index in sorted(windows)], seconds
-
-
-def _in_windows(subject: ProfiledModule, budget: float) -> tuple[Samples, float]:
-    return _of_windows(subject, *_capture_windows(subject, budget))
+    return _of_windows(subject, [windows[index] for index in sorted(windows)], seconds)
 
 
 def _of_windows(
     subject: ProfiledModule, windows: Sequence[profiling.Sample], call_seconds: float
 ) -> tuple[Samples, float]:
-    """The samples, and the most launches per second that any window saw."""
+    """The samples that some windows give, and the most launches per second that any window saw."""
     spans = _innermost(subject, [window.spans for window in windows])
     cost = _cost_of_an_event(subject, spans) if subject.is_on_host else 0.0
     shares, per_launch = [], collections.defaultdict(list)
@@ -165,26 +160,27 @@ def _of_windows(
         seconds.append({name: call_seconds * sum(s.get(name, 0) for s in group) / len(group) for name in names})
     typical_launch = {name: typical(times) for name, times in per_launch.items()}
     found = Samples(seconds, subject.launches, call_seconds, _has_hidden(spans), len(shares), typical_launch)
-    return found, max((len(window) / _WINDOW_SECONDS for window in spans), default=0.0)
+    return found, max((len(window) / WINDOW_SECONDS for window in spans), default=0.0)
 
 
 def _cost_of_an_event(subject: ProfiledModule, windows: Sequence[Sequence[Span]]) -> float:
-    """A kernel with no work, such as a loop's counter, shows how much the profiler adds to each."""
+    """The seconds that the profiler adds to a launch, as shown by a kernel with no work, such as a loop's counter."""
     idle = [s.end - s.start for spans in windows for s in spans if subject.estimates.get(s.name, 1) < _NO_WORK_SECONDS]
     return min(statistics.median(idle) / 1e9, _PROFILER_SECONDS_PER_LAUNCH) if idle else 0.0
 
 
 def _with_long_kernels(subject: ProfiledModule, shares: Sequence[dict[str, float]]) -> list[dict[str, float]]:
-    """The profiler misses a kernel that began before it did, so a window without events may lie within a long one.
+    """Each window's shares by kernel, with the empty windows given to long kernels.
 
-    It goes to the kernels that no window saw, if they could outlast one at a hundredth of the machine's limit.
+    The profiler misses a kernel that began before it did, so a window without events may lie within a long one. The
+    window goes to the kernels that no window saw, if they could outlast one at a hundredth of the machine's limit.
     In the middle of a loop only kernels that repeat can be the cause. Without any, the machine was busy elsewhere.
     """
     seen = {name for share in shares for name in share}
     long = {
         name: subject.estimates[name] * (count if count >= 0 else 1)
         for name, count in subject.launches.items()
-        if name not in seen and subject.estimates[name] * 100 > _WINDOW_SECONDS
+        if name not in seen and subject.estimates[name] * 100 > WINDOW_SECONDS
     }
     filled = []
     for index, share in enumerate(shares):
@@ -205,14 +201,14 @@ def _has_hidden(calls: Sequence[Sequence[Span]]) -> bool:
 
 
 def _innermost(subject: ProfiledModule, calls: Sequence[Sequence[Span]]) -> list[list[Span]]:
-    """Without the events of loops and calls, which span their kernels'. XLA compiles a small loop as one kernel."""
+    """The events without those of loops and calls, which span their kernels'. A loop that is one kernel stays."""
     seen = {span.name for spans in calls for span in spans}
     outer = {name for name, inner in subject.inside.items() if not seen.isdisjoint(inner)}
     return [[span for span in spans if span.name not in outer] for spans in calls]
 
 
 def _launched(spans: Sequence[Span]) -> list[str]:
-    """One launch can give several events: overlapping, or one after another, as for a sort and its copy."""
+    """The kernel of each launch. One launch can give several events: overlapping, or in a row, as for a sort."""
     names: list[str] = []
     ends: dict[str, float] = {}
     for span in spans:

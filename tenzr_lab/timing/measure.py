@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,8 +17,10 @@ from tenzr_lab.errors import StoppedShort
 # Few turns and long ones: after the other side's turn, a call takes about 15 ms to get back to its speed.
 _TURNS = 4
 _SAMPLES_PER_TURN = 5
+_RANK_TURNS = 12  # With several processes, a turn is one sample.
 _COLD_START = 0.1  # An executable's first call can be 100 times its second, but only by about this many seconds.
-_SHARE = 0.5  # Of the budget, planned for samples. The rest absorbs warming up and a busy machine.
+_SHARE = 0.5  # The share of the budget that is planned for samples. The rest absorbs warming up and a busy machine.
+_DISPATCH_SAMPLES = 51
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +39,18 @@ class Task:
     """Comes before each call, and is not timed."""
 
 
+class Sample(NamedTuple):
+    """Some calls in a row, timed together."""
+
+    seconds: float
+    """Per call."""
+    calls: int = 1
+    compiles: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """Seconds per call."""
+    """The seconds that one call takes, from several samples."""
 
     median: float
     iqr: float
@@ -88,32 +99,30 @@ def measure(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
 
 
 class _Sampler:
+    """Collects one task's samples."""
+
     def __init__(self, task: Task, compiles: monitoring.Compiles) -> None:
         self._task, self._compiles = task, compiles
         self._seconds = math.inf  # The latest estimate for one call.
-        self._number, self._is_quick = 1, False
-        self._samples: list[tuple[float, int, int]] = []  # Seconds per call, calls, compiles.
-        self._fallback: list[tuple[float, int, int]] = []
+        self._calls, self._is_quick = 1, False
+        self._samples: list[Sample] = []
+        self._fallback: list[Sample] = []  # A call that only warmed up. It counts if there is no time for a sample.
 
     def warm_up(self, deadline: float) -> None:
-        task, begun = self._task, time.perf_counter()
+        task = self._task
         if task.prepare is not None:
             task.prepare()
-        start = begun if task.prepare is None else time.perf_counter()
-        count, spent = self._compiles.count, self._compiles.seconds
-        if task.first_seconds is not None:
-            elapsed = task.first_seconds
-        else:
-            try:
-                task.run() if task.first is None else task.first(deadline)
-            except StoppedShort:
-                return
-            if task.settle is not None:
-                task.settle()
-            elapsed = time.perf_counter() - start
-        self._seconds = max(elapsed - (self._compiles.seconds - spent), 1e-9)
-        if self._compiles.count == count:
-            self._fallback = [(elapsed, 1, 0)]
+        compiling = self._compiles.seconds
+        run = task.run if task.first is None else functools.partial(task.first, deadline)
+        try:
+            if task.first_seconds is None:
+                first = sample(Task(run, settle=task.settle), 1, self._compiles)
+            else:
+                first = Sample(task.first_seconds)
+        except StoppedShort:
+            return
+        self._seconds = max(first.seconds - (self._compiles.seconds - compiling), 1e-9)
+        self._fallback = [] if first.compiles else [first]
 
     def calibrate(self, target: float, budget: float, deadline: float) -> None:
         """Find how many calls fill a sample, so that the clock's resolution does not matter."""
@@ -121,14 +130,14 @@ class _Sampler:
             self._fallback = [self._time()]
         while self._seconds < target and self._fits(deadline):
             self._fallback = [self._time()]
-            if self._seconds * self._number >= target / 4:
+            if self._seconds * self._calls >= target / 4:
                 break
-            self._number *= 4
-        self._number = max(1, round(target / self._seconds))
+            self._calls *= 4
+        self._calls = max(1, round(target / self._seconds))
         self._is_quick = self._seconds < 3 * target
 
     def take_turn(self, share: float, deadline: float) -> None:
-        """One sample if the deadline allows, and more while they fit in `share` seconds."""
+        """Take one sample if the deadline allows, and more while they fit in `share` seconds."""
         end = time.perf_counter() + share
         if self._is_quick and self._fits(end):
             self._time()  # The other side's turn has left the CPU's caches and XLA's threads cold.
@@ -137,23 +146,24 @@ class _Sampler:
                 self._samples.append(self._time())
 
     def _fits(self, deadline: float) -> bool:
-        return time.perf_counter() + self._seconds * self._number <= deadline
+        return time.perf_counter() + self._seconds * self._calls <= deadline
 
-    def _time(self) -> tuple[float, int, int]:
+    def _time(self) -> Sample:
         start = time.perf_counter()
-        found = sample(self._task, self._number, self._compiles)
+        found = sample(self._task, self._calls, self._compiles)
         # Preparing is not timed, but it uses up the budget.
-        self._seconds = found[0] if self._task.prepare is None else (time.perf_counter() - start) / self._number
+        self._seconds = found.seconds if self._task.prepare is None else (time.perf_counter() - start) / self._calls
         return found
 
     def result(self) -> Measurement | None:
         return summarise(samples) if (samples := self._samples or self._fallback) else None
 
 
-def sample(task: Task, number: int, compiles: monitoring.Compiles) -> tuple[float, int, int]:
-    """The seconds per call, the calls and the compiles."""
+def sample(task: Task, calls: int = 1, compiles: monitoring.Compiles | None = None) -> Sample:
+    """Time some calls in a row. Their compiles are counted only if a running count is given."""
+    compiles = compiles or monitoring.Compiles()
     run, prepare, count, start = task.run, task.prepare, compiles.count, time.perf_counter()
-    for _ in range(number):
+    for _ in range(calls):
         if prepare is not None:
             paused = time.perf_counter()
             prepare()
@@ -161,26 +171,22 @@ def sample(task: Task, number: int, compiles: monitoring.Compiles) -> tuple[floa
         run()
     if task.settle is not None:
         task.settle()
-    return max((time.perf_counter() - start) / number, 1e-9), number, compiles.count - count
+    return Sample(max((time.perf_counter() - start) / calls, 1e-9), calls, compiles.count - count)
 
 
 def contradicts(task: Task, low: float, high: float, budget: float) -> bool:
     """Whether a task's time is outside this range. Single calls are cold and noisy, so the quickest of a few counts."""
     deadline = time.perf_counter() + budget
-    with monitoring.counting_compiles() as compiles:
-        for _ in range(_SAMPLES_PER_TURN * 2):
-            if (seconds := sample(task, 1, compiles)[0]) <= high or time.perf_counter() > deadline:
-                break
+    for _ in range(_SAMPLES_PER_TURN * 2):
+        if (seconds := sample(task).seconds) <= high or time.perf_counter() > deadline:
+            break
     return not low <= seconds <= high
 
 
-def summarise(samples: Sequence[tuple[float, int, int]]) -> Measurement:
+def summarise(samples: Sequence[Sample]) -> Measurement:
     seconds, calls, compiles = zip(*samples, strict=True)
     low, _, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) >= 4 else [math.nan] * 3
     return Measurement(statistics.median(seconds), high - low, sum(calls), sum(compiles) / sum(calls))
-
-
-_RANK_TURNS = 12
 
 
 def largest_of_all_ranks(value: float) -> float:
@@ -192,37 +198,31 @@ def largest_of_all_ranks(value: float) -> float:
 
 
 def measure_on_all_ranks(tasks: Sequence[Task], budget: float) -> list[Measurement | None]:
-    """Like `measure.measure`, but each count is decided by the slowest rank's clock."""
+    """Like `measure`, but the slowest rank's clock decides each count, since all ranks must make the same calls."""
     with monitoring.counting_compiles() as compiles:
         for task in tasks:
             if task.first_seconds is None:
-                sample(task, 1, compiles)
-        seconds = [largest_of_all_ranks(sample(task, 1, compiles)[0]) for task in tasks]
-        share = budget / 2 / len(tasks)
-        turns = max(1, min(_RANK_TURNS, math.floor(budget / 2 / sum(seconds))))
-        samples: list[list[tuple[float, int, int]]] = [[] for _ in tasks]
+                sample(task)
+        seconds = [largest_of_all_ranks(sample(task).seconds) for task in tasks]
+        share = budget * _SHARE / len(tasks)
+        turns = max(1, min(_RANK_TURNS, math.floor(budget * _SHARE / sum(seconds))))
+        samples: list[list[Sample]] = [[] for _ in tasks]
         for _ in range(turns):
             for task, each, found in zip(tasks, seconds, samples, strict=True):
-                largest_of_all_ranks(
-                    0.0
-                )  # Or a rank's wait for the others to arrive would count as the program's time.
+                largest_of_all_ranks(0.0)  # A barrier, or the wait for the other ranks would be timed too.
                 found.append(sample(task, max(1, math.floor(share / turns / each)), compiles))
     return [summarise(found) for found in samples]
 
 
 def dispatch_seconds() -> float:
-    """Measured now, since it changes with the machine's load."""
-    samples = []
+    """The time of a compiled call that has no work to do. It is measured anew, since it changes with the load."""
     with settings.without_recording(), settings.applied((("mesh", None), ("jax_default_device", None))):
-        run, scalar = _trivial()
-        for _ in range(51):
-            start = time.perf_counter()
-            run(scalar).block_until_ready()
-            samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+        task = _trivial_task()
+        return statistics.median(sample(task).seconds for _ in range(_DISPATCH_SAMPLES))
 
 
 @functools.cache
-def _trivial() -> tuple[Any, Any]:
+def _trivial_task() -> Task:
     scalar = jax.device_put(np.float32(1))
-    return jax.jit(lambda value: value + value).lower(scalar).compile(), scalar
+    compiled = jax.jit(lambda value: value + value).lower(scalar).compile()
+    return Task(lambda: compiled(scalar).block_until_ready())

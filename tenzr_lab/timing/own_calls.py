@@ -14,10 +14,10 @@ from tenzr_lab.compat import arrays, jaxprs, observing, profiling
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
 from tenzr_lab.compat.profiling import ProfiledCalls
 
-_MAX_FUNCTIONS, _MAX_CALLS = 8, 3
+_MAX_FUNCTIONS, _MAX_CALLS = 8, 3  # The user's code has to wait for each call that is profiled.
 _MAX_OPS_RUN = 50_000  # The profiler keeps about 1 kB for each kernel that is launched.
 _MAX_COPIED_BYTES = 64 * 10**6
-_WINDOW_SECONDS, _MAX_WINDOWS = 1e-3, 48
+WINDOW_SECONDS, _MAX_WINDOWS = 1e-3, 48
 
 
 class CallProfiler:
@@ -60,37 +60,47 @@ class CallProfiler:
     def _start(self, call: Call, args: Sequence[Any]) -> None:
         if (own := self.found.get(jaxpr := call.params["jaxpr"])) is None:
             if len(self.found) == _MAX_FUNCTIONS:
-                return observing.detach(self)
+                observing.detach(self)
+                return
             is_small = sum(map(arrays.nbytes, jaxpr.in_avals)) <= _MAX_COPIED_BYTES
             own = self.found[jaxpr] = ProfiledCalls(call, [*map(arrays.copy, args)] if is_small else [], [], [])
         if own.windows or len(own.whole) == _MAX_CALLS:
-            # Staying would keep the rest of a loop on JAX's slow path.
-            return observing.detach(self) if all(o.windows or len(o.whole) > 1 for o in self.found.values()) else None
+            if all(each.windows or len(each.whole) > 1 for each in self.found.values()):
+                observing.detach(self)  # Staying would keep the rest of a loop on JAX's slow path.
+            return
         jax.block_until_ready([*filter(arrays.is_device_array, args)])
         self._current = call
         if _ops_run(jaxpr) <= _MAX_OPS_RUN:
             self._running.enter_context(profiling.session(own.whole.append))
-            return self._running.enter_context(profiling.sample())
+            self._running.enter_context(profiling.sample())
+            return
         is_over = threading.Event()
         thread = threading.Thread(target=_take_windows, args=(own.windows, is_over), name="tenzr-profile", daemon=True)
         thread.start()
         self._running.callback(thread.join)
         self._running.callback(is_over.set)
-        return None
+
+
+def capture_window() -> bytes:
+    """Profile whatever runs during the next moment."""
+    return profiling.capture(functools.partial(time.sleep, WINDOW_SECONDS))
 
 
 def _take_windows(windows: list[bytes], is_over: threading.Event) -> None:
-    """The call's length is not known, so whenever there are enough windows, every other goes and the step doubles."""
-    step = 10 * _WINDOW_SECONDS
+    """Profile short windows at even steps, until the call is over.
+
+    Its length is not known, so whenever there are enough windows, every second one is dropped and the step doubles.
+    """
+    step = 10 * WINDOW_SECONDS
     with contextlib.suppress(Exception):  # Python would print it among the user's output.
         while not is_over.wait(step):
-            windows.append(profiling.capture(functools.partial(time.sleep, _WINDOW_SECONDS)))
+            windows.append(capture_window())
             if len(windows) == _MAX_WINDOWS:
                 windows[:], step = windows[1::2], 2 * step
 
 
 def _ops_run(jaxpr: Jaxpr) -> float:
-    """At most. With a `while` loop there is no telling."""
+    """The most ops that one call can run. It is infinite with a `while` loop."""
     total = 0.0
     for equation in jaxpr.eqns:
         rounds = {"while": math.inf, "scan": equation.params.get("length", 1)}.get(equation.primitive.name, 1)

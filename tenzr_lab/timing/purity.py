@@ -1,7 +1,7 @@
 """Proving that running some Python again can have no effect.
 
 Syntax alone cannot: `keep(x)` may be `history.append`. So every value that the code can reach must be of an
-allowed kind, and the bytecode, which is there even when the source is not, must use only allowed means.
+allowed kind, and the bytecode, which is there even when the source is not, must use only allowed instructions.
 """
 
 import builtins
@@ -10,8 +10,6 @@ import dataclasses
 import dis
 import enum
 import functools
-import operator
-import sys
 import types
 import zlib
 from collections.abc import Iterable, Mapping
@@ -23,13 +21,11 @@ import numpy as np
 from tenzr_lab.compat import arrays, dispatch
 from tenzr_lab.introspect import bytecode, objects
 from tenzr_lab.introspect.objects import Named
-from tenzr_lab.timing import copies
+from tenzr_lab.timing import harmless, originals
 
-_MAX_VALUES = 100_000
-_MAX_CHECKSUM_BYTES = 2**28
-_IMMUTABLE = frozenset(
-    {bool, int, float, complex, str, bytes, range, type(None), types.EllipsisType, *arrays.DEVICE_ARRAYS}
-)
+# The proof is made before each run of a cell, so these bound its time.
+_MAX_VALUES, _MAX_CHECKSUM_BYTES = 100_000, 2**28
+_IMMUTABLE = objects.SCALARS | {range, types.EllipsisType, *arrays.DEVICE_ARRAYS}
 _FORBIDDEN = {
     "STORE_ATTR": "assigns to an attribute",
     "DELETE_ATTR": "deletes an attribute",
@@ -45,70 +41,8 @@ _FORBIDDEN = {
     "GET_AWAITABLE": "awaits",
 }
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NOT_LISTED = "which is not known to be free of effects"
 _MISSING = object()
-
-# The functions and methods that are known to have no effect.
-_MODULES = """
-    math cmath jax.numpy jax.numpy.fft jax.numpy.linalg jax.lax jax.lax.linalg jax.nn jax.nn.initializers
-    jax.random jax.image jax.ops jax.tree jax.tree_util jax.scipy.fft jax.scipy.linalg jax.scipy.ndimage
-    jax.scipy.signal jax.scipy.special jax.scipy.sparse.linalg jax.scipy.stats.norm jax.typing
-""".split()  # noqa: SIM905
-# What those modules have that reads or writes a file, or changes a setting or a registry.
-_EXCEPTIONS = (
-    "register_",
-    "save",
-    "load",
-    "fromfile",
-    "set_printoptions",
-    "printoptions",
-    "infeed",
-    "outfeed",
-)
-
-_JAX = """
-    Array ShapeDtypeStruct block_until_ready checkpoint custom_jvp custom_vjp device_get device_put eval_shape
-    grad hessian jacfwd jacobian jacrev jit jvp linear_transpose linearize named_scope remat typeof
-    value_and_grad vjp vmap P NamedSharding
-""".split()  # noqa: SIM905
-_BUILTINS = """
-    abs all any bool complex dict divmod enumerate filter float format int isinstance len list map max min pow
-    range repr reversed round slice sorted str sum tuple zip
-""".split()  # noqa: SIM905
-_OTHERS = (
-    dataclasses.replace,
-    functools.partial,
-    functools.reduce,
-    operator.add,
-    operator.matmul,
-    operator.mul,
-    operator.sub,
-)
-# Besides these, NumPy's ufuncs. Most of them can write to an `out` argument.
-_NUMPY = """
-    allclose arange argmax argmin argsort array array_equal asarray broadcast_to clip concatenate cumprod cumsum diag
-    diff dot einsum expand_dims eye finfo full full_like hstack iinfo isclose linspace logspace max mean median meshgrid
-    min moveaxis ndim ones ones_like outer pad prod ravel repeat reshape roll round shape size sort split squeeze stack
-    std sum swapaxes tile trace transpose tril triu unique var vstack where zeros zeros_like
-""".split()  # noqa: SIM905
-
-# On a NumPy array these can write to an `out` argument, and `append` writes to a list.
-_MAY_WRITE = frozenset(
-    """
-    all any append argmax argmin clip conj conjugate cumprod cumsum dot max mean min prod round std sum take trace var
-    """.split()  # noqa: SIM905
-)
-_ATTRIBUTES = _MAY_WRITE | frozenset(
-    """
-    T mT argsort astype at block_until_ready copy diagonal dtype flatten imag item itemsize nbytes ndim nonzero
-    ravel real repeat reshape shape size squeeze swapaxes tolist transpose view
-    add apply divide get multiply power set subtract
-    count index items keys values
-    endswith format join lower split startswith strip upper
-    eps tiny eigenvalues eigenvectors Q R U S Vh
-    """.split()  # noqa: SIM905
-)
-# A field with one of these names could not be told from a method that has an effect.
-_TAKEN = frozenset(name for kind in (list, dict, set, np.ndarray, jax.Array, jax.stages.Wrapped) for name in dir(kind))
 
 
 class Impure(Exception):
@@ -117,7 +51,7 @@ class Impure(Exception):
 
 @dataclasses.dataclass
 class Proof:
-    """Holds for as long as `still_holds`, which must be asked once the code has run for real."""
+    """A proof that some code has no effect. Once the code has run for real, `still_holds` must confirm it."""
 
     read: set[str]
     """The global names whose values from before the run matter."""
@@ -146,30 +80,25 @@ def prove_cell(code: types.CodeType, namespace: Mapping[str, Any], notebook: dic
         notebook: The globals that it shares with the notebook's functions.
     """
     prover = _Prover(bytecode.assigned_names(code), notebook, namespace)
-    prover.code(code, namespace, {}, is_cell=True)
-    return prover.finish()
-
-
-def prove_call(fn: Any, args: Any) -> Proof:
-    """Raises `Impure` unless calling `fn` on these values has no effect."""
-    prover = _Prover(frozenset(), {}, {})
-    prover.pending += [("the function", fn), ("an argument", args)]
+    prover.check_code(code, namespace, {}, is_cell=True)
     return prover.finish()
 
 
 class _Prover:
+    """Checks some code, and then each value that it reaches, which may be a function with more code."""
+
     def __init__(self, assigned: frozenset[str], notebook: dict[str, Any], namespace: Mapping[str, Any]) -> None:
         self.assigned, self.notebook, self.namespace = assigned, notebook, namespace
         self.pending: list[Named] = []  # Values that were just reached, and are not checked yet.
         self.seen: set[int] = set()
         self.read: set[str] = set()
         self.mutable: list[Any] = []
-        self.attributes: list[str] = []  # Those that are used and not listed. Each must be among the `fields`.
+        self.attributes: list[str] = []  # Attributes that are used and not listed. Each must be among the `fields`.
         self.fields = {"_asdict", "_fields", "_replace"}
         self.may_write = self.has_augmented_assignment = False
         self.current: Named | None = None  # The value being looked into, or None for the cell's own code.
-        self.holders: dict[int, list[Named]] = collections.defaultdict(list)  # What leads to each value.
-        self.unshareable: list[Named] = []  # Helpers that print, or read what the cell assigns.
+        self.holders: dict[int, list[Named]] = collections.defaultdict(list)  # The values that refer to each.
+        self.unshareable: list[Named] = []  # Helpers that print, or read a variable that the cell assigns.
 
     def finish(self) -> Proof:
         for name, value in objects.walk(self._take_pending(), self._expand, depth_first=True):
@@ -180,8 +109,8 @@ class _Prover:
             self.seen.add(id(value))
             if len(self.seen) > _MAX_VALUES:
                 raise Impure("reaches too many values to check")
-        if unknown := [name for name in self.attributes if name not in self.fields or name in _TAKEN]:
-            raise Impure(f"uses .{unknown[0]}, which is not known to be free of effects")
+        if unknown := [name for name in self.attributes if name not in self.fields or name in harmless.AMBIGUOUS]:
+            raise Impure(f"uses .{unknown[0]}, {_NOT_LISTED}")
         mutable = self.mutable if self.may_write else []
         if sum(value.nbytes for value in mutable if type(value) is np.ndarray) > _MAX_CHECKSUM_BYTES:
             raise Impure("may work in place on NumPy arrays that are too large to check")
@@ -203,35 +132,25 @@ class _Prover:
         # A jitted function is shared, since its Python does not run when it is called as in the real run. But a
         # function among its arguments is a new object in each run, and makes it trace again.
         may_trace = jax.config.jax_disable_jit or id(jax.tree_util.Partial) in self.seen
-        for name, value in self._leading_to(self.unshareable, through_jit=True):
+        for name, value in objects.leading_to(self.unshareable, self.holders):
             if dispatch.is_jitted(value) and (may_trace or dispatch.has_static_arguments(value)):
                 raise Impure(
                     f"uses {name}, which may be traced again, and prints or reads a variable that the cell sets"
                 )
         # `a += 1` and then `a -= 1` leaves an array as it was, but another thread could see it in between.
         written = [("", value) for value in self.mutable if type(value) is np.ndarray and self.has_augmented_assignment]
-        needed = self._leading_to([*self.unshareable, *written], through_jit=False)
+        needed = objects.leading_to([*self.unshareable, *written], self.holders, skip=dispatch.is_jitted)
         for name, value in needed:
-            if type(value) is not types.ModuleType and copies.kind_of(value) in ("class", "shared"):
+            if type(value) is not types.ModuleType and originals.kind_of(value) in ("class", "shared"):
                 raise Impure(f"uses {name}, whose {type(value).__name__} cannot be copied for another run")
         return {id(value): value for _, value in needed}
 
-    def _leading_to(self, targets: list[Named], *, through_jit: bool) -> list[Named]:
-        """The targets, and every value through which the code can reach one."""
-        found, pending = {}, list(targets)
-        while pending:
-            name, value = pending.pop()
-            if id(value) not in found and (through_jit or not dispatch.is_jitted(value)):
-                found[id(value)] = name, value
-                pending += self.holders[id(value)]
-        return list(found.values())
-
     def _parts(self, name: str, value: Any) -> Any:
-        """What else a value lets the code reach."""
+        """The other values that a value lets the code reach. Raises `Impure` if it is not of an allowed kind."""
         kind = type(value)
-        if issubclass(kind, np.dtype) or _is_listed(value):
+        if issubclass(kind, np.dtype) or harmless.is_listed(value):
             return ()
-        if kind is np.ufunc or id(value) in _of_numpy():
+        if harmless.is_of_numpy(value):
             self.may_write = self.has_augmented_assignment = True
             return ()
         if _is_record(kind):
@@ -240,7 +159,7 @@ class _Prover:
             return self._members(value)
         if kind in (property, staticmethod, classmethod, types.MethodType):
             return [getattr(value, name, None) for name in ("fget", "__func__", "__self__")]
-        if issubclass(kind, (np.number, np.bool_)) or (issubclass(kind, enum.Enum) and _is_listed(kind)):
+        if issubclass(kind, (np.number, np.bool_)) or (issubclass(kind, enum.Enum) and harmless.is_listed(kind)):
             return ()
         if kind in (list, dict):
             self.mutable.append(value)
@@ -255,17 +174,14 @@ class _Prover:
             return functions
         if objects.is_user_function(value):
             namespace = self.namespace if value.__globals__ is self.notebook else value.__globals__
-            self.code(value.__code__, namespace, _closure(value), is_cell=False)
-            return *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        what = (
-            "which is not known to be free of effects"
-            if callable(value)
-            else f"which holds an object of type {kind.__name__}"
-        )
-        raise Impure(f"uses {name}, {what}")
+            self.check_code(value.__code__, namespace, _closure(value), is_cell=False)
+            return [default for _, default in objects.defaults(value)]
+        if callable(value):
+            raise Impure(f"uses {name}, {_NOT_LISTED}")
+        raise Impure(f"uses {name}, which holds an object of type {kind.__name__}")
 
     def _members(self, record: type) -> list[Any]:
-        """What the user wrote in the body of a NamedTuple or a dataclass. Its fields and methods may then be used."""
+        """The user's methods and defaults in a NamedTuple or a dataclass. Its fields and methods may then be used."""
         fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
         members = {name: value for base in record.__mro__[::-1] for name, value in vars(base).items()}
         written = {name: value for name, value in members.items() if _has_source(getattr(value, "fget", value))}
@@ -274,12 +190,13 @@ class _Prover:
         defaults += getattr(record, "_field_defaults", {}).values()
         return [*written.values(), *(default for default in defaults if default is not dataclasses.MISSING)]
 
-    def code(
+    def check_code(
         self, code: types.CodeType, namespace: Mapping[str, Any], closure: Mapping[str, Any], *, is_cell: bool
     ) -> None:
+        """Check each instruction, and add the values that the code reads to `pending`."""
         steps = [step for step in bytecode.instructions(code) if step.opname != "EXTENDED_ARG" or step.is_jump_target]
         bound: set[str] = set()  # Names that the cell has surely assigned by now: their old values are out of reach.
-        is_straight, index = is_cell, 0
+        is_straight, index = is_cell, 0  # The code is straight until its first jump or `try`.
         while index < len(steps):
             step, index = steps[index], index + 1
             name = step.argval
@@ -298,8 +215,9 @@ class _Prover:
                 if target not in bound and isinstance(namespace.get(target), (list, dict, np.ndarray)):
                     raise Impure(f"works in place on {target}")
             elif step.opname in _ATTRIBUTE_LOADS:
-                self.attributes += [] if name in _ATTRIBUTES else [name]
-                self.may_write |= name in _MAY_WRITE
+                if name not in harmless.ATTRIBUTES:
+                    self.attributes.append(name)
+                self.may_write |= name in harmless.MAY_WRITE
             elif step.opname == "LOAD_DEREF" and name in closure:
                 index = self._reach(name, closure[name], steps, index)
             elif step.opname in bytecode.GLOBAL_LOADS and name not in bound:
@@ -307,7 +225,7 @@ class _Prover:
         for inner in code.co_consts:
             if isinstance(inner, types.CodeType):
                 outer = {name: closure[name] for name in inner.co_freevars if name in closure}
-                self.code(inner, namespace, outer, is_cell=False)
+                self.check_code(inner, namespace, outer, is_cell=False)
 
     def _reach_global(self, name: str, namespace: Mapping[str, Any], steps: list[dis.Instruction], index: int) -> int:
         self.read.add(name)
@@ -327,7 +245,7 @@ class _Prover:
         while steps[index].opname in _ATTRIBUTE_LOADS and not steps[index].is_jump_target:
             if issubclass(type(value), types.ModuleType):
                 members = vars(value)
-            elif issubclass(type(value), enum.EnumMeta) and _is_listed(value):
+            elif issubclass(type(value), enum.EnumMeta) and harmless.is_listed(value):
                 members = value.__members__
             else:
                 break
@@ -335,7 +253,7 @@ class _Prover:
             holders = [(name, value)]
             name += f".{steps[index].argval}"
             if steps[index].argval not in members:
-                raise Impure(f"uses {name}, which is not known to be free of effects")
+                raise Impure(f"uses {name}, {_NOT_LISTED}")
             value, index = members[steps[index].argval], index + 1
         self.pending.append((name, value))
         self.holders[id(value)] += holders
@@ -351,14 +269,7 @@ def _is_record(kind: type) -> bool:
 
 
 def _has_source(member: Any) -> bool:
-    """Not so the methods that `dataclass` and `NamedTuple` write."""
-    return (code := objects.user_code(member)) is not None and code.co_filename != "<string>"
-
-
-@functools.cache
-def _of_numpy() -> dict[int, Any]:
-    functions = [*(getattr(np, name) for name in _NUMPY), *(getattr(np.linalg, name) for name in np.linalg.__all__)]
-    return {id(function): function for function in functions}
+    return (code := objects.user_code(member)) is not None and not objects.is_generated(code)
 
 
 def _closure(function: types.FunctionType) -> dict[str, Any]:
@@ -369,6 +280,7 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _state(value: Any) -> Any:
+    """A NumPy array's checksum, or the items of a list or a dict."""
     if type(value) is np.ndarray:
         return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     return [*value, *value.values()] if type(value) is dict else list(value)
@@ -378,26 +290,3 @@ def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, int):
         return old == new
     return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
-
-
-def _is_listed(value: Any) -> bool:
-    """Whether a function, or a constant such as `jnp.float32`, is known to have no effect."""
-    kind = type(value)
-    if kind is type and issubclass(value, BaseException):
-        return value.__module__ == "builtins"
-    if kind is type and issubclass(value, (np.number, np.bool_)):
-        return value.__module__ in ("numpy", "ml_dtypes")
-    return id(value) in _listed(tuple(name for name in _MODULES if name in sys.modules))
-
-
-@functools.lru_cache(maxsize=1)
-def _listed(loaded: tuple[str, ...]) -> dict[int, Any]:
-    values = [
-        *_OTHERS,
-        *(getattr(builtins, name) for name in _BUILTINS),
-        *(vars(jax).get(name) for name in _JAX),
-    ]
-    for module in loaded:
-        members = vars(sys.modules[module]).items()
-        values += [value for name, value in members if not name.startswith(("_", *_EXCEPTIONS))]
-    return {id(value): value for value in values if not isinstance(value, type(sys))}

@@ -1,73 +1,34 @@
-"""Running eager code again to time it: the user's own Python, or a replay of its recorded calls."""
+"""Running the user's own Python again, to time it.
 
-import abc
+Code that provably has no effect runs on a private copy of the notebook's variables, so no other thread can tell.
+Code that `--time` forces to run again uses the notebook's own variables, which are put back afterwards.
+"""
+
 import ast
 import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import sys
 import threading
-import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from tenzr_lab.compat import capping
-from tenzr_lab.errors import StoppedShort
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.introspect.names import Names
-from tenzr_lab.program.evaluate import Evaluator, capped
-from tenzr_lab.program.ir import Atom, OpId, Step, Value
 from tenzr_lab.timing import isolation, purity
-from tenzr_lab.timing.copies import Copies, Originals
+from tenzr_lab.timing.copies import Copies
 from tenzr_lab.timing.measure import Task, wait
-
-# Running the user's own Python again, to time it.
-#
-# Code that provably has no effect runs on a private copy of the notebook's variables, so no other thread can tell.
-# Code that `--time` forces to run again uses the notebook's own variables, which are put back afterwards.
-
+from tenzr_lab.timing.originals import Originals
+from tenzr_lab.timing.replay import Replayer as Replayer
 
 WAIT = "__tenzr_wait__"
-_SILENT = {"print": isolation.silent_print}
 _MISSING: Any = object()
-
-
-class Rerun(abc.ABC):
-    """A cell or a call that has run once, and may be allowed to run again for timing."""
-
-    _proof: purity.Proof | None = None
-    _objection: str | None = None
-    is_impossible = False
-    """Whether the objection holds even with `force`."""
-
-    def objection(self) -> str | None:
-        """Why the code must not run again, as the end of "The code …". Ask after its real run."""
-        if self._proof is not None and not self._proof.still_holds():
-            return "changes a list, dict or NumPy array in place"
-        return self._objection
-
-    @property
-    def is_proved(self) -> bool:
-        """Whether the code is proved to have no effect."""
-        return self._proof is not None and self.objection() is None
-
-    @property
-    def copies_helpers(self) -> bool:
-        """Whether another run would call copies of some of the user's functions, which JAX has no traces of."""
-        return self._proof is not None and any(map(callable, self._proof.to_copy.values()))
-
-    @abc.abstractmethod
-    def prepared(self, results: Sequence[str]) -> contextlib.AbstractContextManager[Task]:
-        """Set up a task that runs the code once and waits for `results`, the variables that hold its outputs."""
-
-    @abc.abstractmethod
-    def as_it_began(self) -> tuple["Cell", dict[str, Any]]:
-        """The code as a cell, and the variables that it began with. Only for code that is proved to have no effect."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,18 +43,24 @@ class Cell:
     muted: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Hides all that the cell shows: its output streams, its displays and its figures."""
     read: Callable[[str], object] | None = None
-    """What the notebook does with a cell's text before each run. None for a function."""
+    """Transforms and parses a cell's text, as the notebook does before each run. None for a function."""
 
 
-class CellRerun(Rerun):
-    """Runs a cell again. Make it before the cell's real run. With `force`, the cell's effects are no objection.
+class Rerun:
+    """A cell that may be allowed to run again for timing. Create this before the cell's real run.
 
-    Otherwise it keeps at most `most_kept` bytes of the arrays that the cell replaces.
+    Args:
+        force: Allow the cell to run again even if it has effects.
+        most_kept: Without `force`, the most bytes to keep of the arrays that the cell replaces.
     """
 
     def __init__(self, cell: Cell, *, force: bool, most_kept: float = math.inf) -> None:
         self._cell, self._force, self._most_kept = cell, force, most_kept
         self._before: dict[str, Any] = {}
+        self._proof: purity.Proof | None = None
+        self._objection: str | None = None
+        self.is_impossible = False
+        """Whether the cell cannot run again even with `force`."""
         statements, imported = _without_imports(cell.tree.body)
         try:
             self._code = cell.compile(_module(map(waiting, statements)), cell.file, "exec")
@@ -125,10 +92,28 @@ class CellRerun(Rerun):
         self._before = dict.fromkeys(old)
         self._before |= {name: namespace[name] for name in self._proof.read if name in namespace and name != WAIT}
 
+    def objection(self) -> str | None:
+        """The reason why the code must not run again, as the end of "The code …". Ask after its real run."""
+        if self._proof is not None and not self._proof.still_holds():
+            return "changes a list, dict or NumPy array in place"
+        return self._objection
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether the code is proved to have no effect."""
+        return self._proof is not None and self.objection() is None
+
+    @property
+    def copies_helpers(self) -> bool:
+        """Whether another run would call copies of some of the user's functions, which JAX has no traces of."""
+        return self._proof is not None and any(map(callable, self._proof.to_copy.values()))
+
     def prepared(self, results: Sequence[str]) -> contextlib.AbstractContextManager[Task]:
+        """Set up a task that runs the code once and waits for `results`, the variables that hold its outputs."""
         return self._in_the_notebook(results) if self._force else self._on_a_copy(results)
 
     def as_it_began(self) -> tuple[Cell, dict[str, Any]]:
+        """The code as a cell, and the variables that it began with. Only for code that is proved to have no effect."""
         now = {**self._cell.globals, **self._cell.locals}
         return self._cell, {name: value for name, value in now.items() if name not in self._assigned} | self._before
 
@@ -136,7 +121,7 @@ class CellRerun(Rerun):
     def _on_a_copy(self, results: Sequence[str]) -> Iterator[Task]:
         assert self._proof is not None
         with contextlib.ExitStack() as stack:
-            copies = Copies(Originals(self._proof.to_copy), _SILENT)
+            copies = Copies(Originals(self._proof.to_copy), {"print": isolation.silent_print})
             stack.callback(copies.release)
             stack.enter_context(isolation.without_warnings())
             scope, namespace = copies.of_namespace(self._cell.globals), copies.of_namespace(self._cell.locals)
@@ -174,38 +159,23 @@ class CellRerun(Rerun):
 
 
 class CallRerun(Rerun):
-    """A function on fixed arguments. Make it before the function is traced."""
+    """A function on fixed arguments, as a cell of one call. Create this before the function is traced."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, force: bool) -> None:
-        self._fn, self._args, self._kwargs, self._force = fn, args, kwargs, force
-        try:
-            self._proof = None if force else purity.prove_call(fn, (*args, *kwargs.values()))
-        except purity.Impure as reason:
-            self._objection = str(reason)
+        self._variables = {"function": fn, "args": tuple(args), "kwargs": dict(kwargs)}
+        # An objection quotes the variable that it is about, so these are named for the user to read.
+        variables = {"the function": fn, "an argument": tuple(args), "a keyword argument": dict(kwargs)}
+        function, positional, keywords = (ast.Name(name, ast.Load()) for name in variables)
+        call = ast.Call(function, [ast.Starred(positional, ast.Load())], [ast.keyword(None, keywords)])
+        muted = functools.partial(_muted_print, getattr(fn, "__globals__", {}))
+        super().__init__(Cell(_module([ast.Expr(call)]), "<call>", variables, variables, compile, muted), force=force)
 
     def as_it_began(self) -> tuple[Cell, dict[str, Any]]:
-        variables = {"function": self._fn, "args": tuple(self._args), "kwargs": dict(self._kwargs)}
         tree = ast.parse("result = function(*args, **kwargs)")
-        return Cell(tree, "<call>", variables, variables, compile), variables
+        return Cell(tree, "<call>", self._variables, self._variables, compile), self._variables
 
-    @contextlib.contextmanager
-    def prepared(self, results: Sequence[str]) -> Iterator[Task]:
-        with contextlib.ExitStack() as stack:
-            copies = Copies(Originals(self._proof.to_copy if self._proof else {}), _SILENT)
-            stack.callback(copies.release)
-            if self._force:
-                stack.enter_context(_muted_print(getattr(self._fn, "__globals__", {})))
-            else:
-                stack.enter_context(isolation.without_warnings())
-            fn, args = copies.of(self._fn), [copies.of(value) for value in self._args]
-            kwargs = {name: copies.of(value) for name, value in self._kwargs.items()}
 
-            def run() -> Any:
-                result = fn(*args, **kwargs)
-                wait(result)
-                return result
-
-            yield Task(run, settle=_wait_for_everything if self._force else None)
+CellRerun = Rerun
 
 
 def _bind(namespace: dict[str, Any], values: Mapping[str, Any]) -> None:
@@ -218,7 +188,7 @@ def _bind(namespace: dict[str, Any], values: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _muted_print(namespace: dict[str, Any]) -> Iterator[None]:
-    """Hide this thread's warnings, and what code in this namespace prints, except on the threads already running."""
+    """Hide this thread's warnings, and the prints of code in this namespace, except on threads that already run."""
     others = isolation.other_threads()
 
     def print_on_other_threads(*values: Any, **options: Any) -> None:
@@ -241,7 +211,7 @@ def _module(statements: Iterable[ast.stmt]) -> ast.Module:
 
 
 def waiting(statement: ast.stmt) -> ast.stmt:
-    """An expression on a line of its own is a result too, and must be waited for."""
+    """A statement that also waits for its value, if it is an expression on a line of its own."""
     if isinstance(statement, ast.Expr):
         statement = copy.copy(statement)
         statement.value = ast.Call(ast.Name(WAIT, ast.Load()), [statement.value], [])
@@ -260,6 +230,7 @@ def _without_imports(statements: Sequence[ast.stmt]) -> tuple[list[ast.stmt], di
 
 
 def _bindings(statement: ast.stmt) -> dict[str, Any]:
+    """The variables that an import statement will bind, with `_MISSING` for whatever is not loaded yet."""
     bound = {}
     if isinstance(statement, ast.Import):
         for alias in statement.names:
@@ -269,48 +240,3 @@ def _bindings(statement: ast.stmt) -> dict[str, Any]:
         members = getattr(sys.modules.get(statement.module or ""), "__dict__", {})
         bound = {alias.asname or alias.name: members.get(alias.name, _MISSING) for alias in statement.names}
     return bound
-
-
-class Replayer:
-    """Makes the recorded calls again, on the recorded inputs."""
-
-    def __init__(
-        self, inputs: Mapping[Value, Any], steps: Sequence[Step], results: Sequence[Atom], *, caps_loops: bool = False
-    ) -> None:
-        self._evaluator = Evaluator(list(inputs), steps, results)
-        self._arrays = list(inputs.values())
-        looping = (step.call for step in steps if caps_loops and capping.has_loop(step.call))
-        self._capped = {id(call): capped(id(call), call.on) for call in looping}
-        self.rounds = 0
-        """How many rounds the capped loops have made."""
-
-    def run(self) -> list[Any]:
-        results = self.start(*self._arrays)
-        wait(results)
-        return results
-
-    def start(self, *arrays: Any) -> list[Any]:
-        """Make the calls on these inputs, without waiting."""
-        return self._evaluator.run(arrays, self._bind)
-
-    def run_until(self, deadline: float) -> list[Any]:
-        """Like `run`, but waits for each step, so that it can give up in time."""
-
-        def bind(op_id: OpId, step: Step, operands: list[Any]) -> Sequence[Any]:
-            if time.perf_counter() > deadline:
-                raise StoppedShort("its time is spent")
-            results = self._bind(op_id, step, operands)
-            wait(results)
-            return results
-
-        return self._evaluator.run(self._arrays, bind)
-
-    def task(self, *, is_hopeless: bool) -> Task:
-        return Task(self.run, first=lambda deadline: self.run_until(-math.inf if is_hopeless else deadline))
-
-    def _bind(self, _: OpId, step: Step, operands: list[Any]) -> Sequence[Any]:
-        if (function := self._capped.get(id(step.call))) is None:
-            return step.call.bind(operands)
-        results = function(*operands)
-        self.rounds += function.rounds
-        return results

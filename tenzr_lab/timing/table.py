@@ -20,6 +20,7 @@ Point = tuple[tuple[str, Any], ...]
 Code = tuple[tuple[str, int], ...]
 """A digest of each thing that a program was made from, by name."""
 
+# These bound the memory of a long session.
 _MAX_TABLES = 256
 _MAX_ROWS = 1100  # The largest sweep, and some more.
 _MAX_TOTAL_ROWS = 20_000
@@ -27,7 +28,7 @@ _MAX_TOTAL_ROWS = 20_000
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """The fields are the DataFrame's columns, which `docs/timings.md` explains. NaN and None mean unknown."""
+    """One row of a table. The fields are the columns that `docs/timings.md` explains. NaN and None mean unknown."""
 
     signature: str = ""
     eager_s: float = math.nan
@@ -72,7 +73,7 @@ class Row:
     # These are not columns.
     point: Point = ()
     caveat: str = ""
-    """The part of the remark without which the times would mislead, in brief."""
+    """A short warning, if the times would mislead without one."""
     code: Code = dataclasses.field(default=(), repr=False)
 
     @property
@@ -94,7 +95,7 @@ class Row:
 
     @property
     def ratio(self) -> Interval:
-        """The speed-up. The table, the plot and the break-even all go by it."""
+        """The speed-up with its likely range. The table, the plot and the break-even all use it."""
         return Interval(self.speedup, (self.eager / self.jit).factor)
 
 
@@ -125,7 +126,7 @@ def with_winner(rows: Sequence[Row]) -> list[Row]:
 
 
 def _weight(rows: Sequence[Row]) -> int:
-    """A small table counts for more than its rows, which bounds the number of tables too."""
+    """A table's size in the cache. A small table counts for more than its rows, which bounds the number of tables."""
     return max(len(rows), _MAX_TOTAL_ROWS // _MAX_TABLES)
 
 
@@ -156,7 +157,7 @@ class Tables:
             self._tables[label] = tuple(map(change, rows))
 
     def mark_as_earlier(self, label: str) -> None:
-        """From now on, each row says that it was timed earlier, until it is measured again."""
+        """Mark each row of a table as timed earlier, until it is measured again."""
         self.change(label, lambda row: dataclasses.replace(row, reused=not math.isnan(row.jit_s)))
 
 
@@ -165,7 +166,7 @@ def axes_of(rows: Sequence[Row]) -> list[str]:
 
 
 def to_frame(rows: Sequence[Row]) -> pd.DataFrame:
-    """A sweep's table has its axes last."""
+    """The rows as a DataFrame. A sweep's axes are its last columns."""
     import pandas as pd
 
     columns = COLUMNS if any(row.variant for row in rows) else _PLAIN_COLUMNS

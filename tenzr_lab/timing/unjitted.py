@@ -13,22 +13,25 @@ from tenzr_lab.program.evaluate import Evaluator
 from tenzr_lab.program.ir import Atom, Constant, Op, OpId, Value, count_ops
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.measure import Task, wait
+from tenzr_lab.timing.replay import run_until
 
-_MAX_OPS = 20_000
-_COMPILE_SECONDS = 0.02  # For one op, on a CPU.
+_MAX_OPS = 20_000  # Merely listing the ops of a larger program would take much of the budget.
+_COMPILE_SECONDS = 0.02  # The time to compile one op on a CPU.
 _LARGEST_ALIVE = 8  # Room is needed for this many of the largest result, which fusion may never have made.
 
 
 def task(program: Program, inputs: Sequence[Any], compile_seconds: float, budget: float, memory: float) -> Task | None:
-    """None if compiling the ops one by one would take over `budget`, or their results more than `memory` bytes.
+    """A task that runs the program op by op.
+
+    It is None if compiling the ops one by one would take over `budget`, or their results more than `memory` bytes.
 
     Args:
-        compile_seconds: What the whole program took. Its loops would be compiled again.
+        compile_seconds: The time that compiling the whole program took. Its loops would be compiled again.
     """
     if (total := program.op_count) > _MAX_OPS:
         return None
     ops: list[Op] = []
-    results = _opened(program.ops, program.results, {}, ops)
+    results = _inlined(program.ops, program.results, {}, ops)
     distinct = {_identity(op): op for op in ops}
     in_bodies = sum(count_ops([op]) for op in distinct.values() if op.operator.bodies)
     if len(distinct) * _COMPILE_SECONDS + compile_seconds * in_bodies / max(total, 1) > budget:
@@ -50,29 +53,26 @@ def task(program: Program, inputs: Sequence[Any], compile_seconds: float, budget
 
     def first(deadline: float) -> None:
         def call(op_id: OpId, _: Op, operands: list[Any]) -> Sequence[Any]:
-            if time.perf_counter() > deadline:
-                raise StoppedShort("its time is spent")
             with capping.allowing(deadline - time.perf_counter()):
-                wait(found := calls[op_id[0]](*operands))
-            return found
+                return calls[op_id[0]](*operands)
 
         try:
             with settings.applied(needed):
-                evaluator.run(inputs, call)
+                run_until(deadline, evaluator, inputs, call)
         except Exception as error:  # An op may be valid only inside `jit`, and that must not cost the other times.
             raise StoppedShort("it cannot run op by op") from error
 
     return Task(run, first)
 
 
-def _opened(ops: Sequence[Op], results: Sequence[Atom], atoms: dict[Atom, Atom], found: list[Op]) -> list[Atom]:
-    """Add the ops to `found`, with those of the user's jitted functions in place of their calls."""
+def _inlined(ops: Sequence[Op], results: Sequence[Atom], atoms: dict[Atom, Atom], found: list[Op]) -> list[Atom]:
+    """Add the ops to `found`, with the bodies of the user's jitted functions inlined. Returns the renamed results."""
     for op in ops:
         operands = tuple(atoms.get(atom, atom) for atom in op.inputs)
         outputs: Sequence[Atom]
         if jaxprs.is_jitted_by_user(op.call) or op.call.primitive.name == "remat2":
             body = op.operator.bodies[0]
-            outputs = _opened(body.ops, body.results, dict(zip(body.inputs, operands, strict=True)), found)
+            outputs = _inlined(body.ops, body.results, dict(zip(body.inputs, operands, strict=True)), found)
         else:
             outputs = new = tuple(Value("", value.aval) for value in op.outputs)
             found.append(dataclasses.replace(op, inputs=operands, outputs=new))

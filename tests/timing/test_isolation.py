@@ -12,7 +12,7 @@ import pytest
 
 from tenzr_lab.compat.monitoring import counting_compiles
 from tenzr_lab.notebook.cell import CellBody
-from tenzr_lab.timing.rerun import CallRerun, CellRerun
+from tenzr_lab.timing.rerun import CallRerun, Rerun
 
 READS = "def reads(v):\n    print('called')\n    return v * w\n"
 HELPERS = {
@@ -34,7 +34,7 @@ HELPERS = {
 
 def after_its_real_run(nb, code, *, force=False):
     body = CellBody(nb.shell, code)
-    rerun = CellRerun(body.as_cell(), force=force)
+    rerun = Rerun(body.as_cell(), force=force)
     with contextlib.redirect_stdout(io.StringIO()):
         body.run()
     return rerun
@@ -99,13 +99,20 @@ def test_a_numpy_array_that_is_changed_and_changed_back_is_copied(nb):
 
 def test_a_function_is_timed_without_touching_its_globals(capsys):
     module = types.ModuleType("model")
-    exec(compile("def f(v):\n    print('called')\n    return v + 1", "model.py", "exec"), vars(module))
-    rerun = CallRerun(module.f, [jnp.ones(2)], {}, force=False)
+    source = "def f(v, *, k):\n    print('called')\n    raise ValueError((v + k).tolist())"
+    exec(compile(source, "model.py", "exec"), vars(module))
+    rerun = CallRerun(module.f, [jnp.ones(2)], {"k": 1}, force=False)
     assert rerun.objection() is None
     with rerun.prepared(()) as task:
-        assert task.run().tolist() == [2, 2]
+        with pytest.raises(ValueError, match=r"\[2.0, 2.0\]"):
+            task.run()
         assert "print" not in vars(module)
     assert capsys.readouterr().out == ""
+
+
+def test_an_objection_to_a_call_says_which_part_it_is_about():
+    assert CallRerun(input, [], {}, force=False).objection().startswith("uses the function, which is not known")
+    assert CallRerun(abs, [object()], {}, force=False).objection().startswith("uses an argument, which holds")
 
 
 @pytest.mark.parametrize("force", [False, True])
