@@ -1,4 +1,4 @@
-"""Telling the rows of a timing table that were measured before the code was edited.
+"""Marking the rows of a timing table that were measured before the code was edited.
 
 A program changes with its inputs' shapes, so its key cannot tell. A row is outdated if the code, or a helper or a
 constant that it reads, has changed, and the program differs by more than sizes too.
@@ -22,13 +22,14 @@ from tenzr_lab.recompiles.stale import reads_of
 from tenzr_lab.timing import isolation
 from tenzr_lab.timing.table import Code, Point, Row
 
+# Names in a `Code`. A remark quotes them, except that of the program.
 _CODE, _PROGRAM, _INPUTS = "the code", "", "the sweep's inputs"
 _OUTDATED = re.compile(r"^Outdated: .*? changed after this was measured\. ?")
 _NUMBER = re.compile(r"\b\d+(\.\d+)?\b")
 
 
 def of_cell(text: str, variables: Mapping[str, Any]) -> Code:
-    """A digest of the code, and of each helper and constant that it can read. Ask before it runs."""
+    """A digest of a cell's code, and of each helper and constant that it can read. Ask before the cell runs."""
     if (code := _compiled(text)) is None:
         return ((_CODE, hash(text)),)
     read = {name: variables[name] for name in bytecode.read_before_assigned(code) if name in variables}
@@ -36,6 +37,7 @@ def of_cell(text: str, variables: Mapping[str, Any]) -> Code:
 
 
 def of_function(function: Any, name: str) -> Code:
+    """A digest of a function, and of each helper and constant that it can read."""
     reads = reads_of(None, {name: function})
     return tuple((path, hash((read.text, read.exact))) for path, read in reads.items() if read.array is None)
 
@@ -50,7 +52,7 @@ def _compiled(text: str) -> types.CodeType | None:
 
 
 def with_program(code: Code, program: Program, same: Row | None) -> Code:
-    """Add a digest of the program without its sizes. `same` is an earlier row of this program, which has it."""
+    """Add a digest of the program without its sizes. `same` is an earlier row of this program, to take it from."""
     return (*code, (_PROGRAM, dict(same.code if same else ()).get(_PROGRAM) or _without_sizes(program)))
 
 
@@ -64,7 +66,7 @@ def _without_sizes(program: Program) -> int:
 
 
 def marked(row: Row, code: Code, point: Point) -> Row:
-    """The row, saying whether it is outdated now that `code` has run. Undoing an edit makes it current again."""
+    """The row, marked as outdated or not, now that `code` has run. Undoing an edit makes a row current again."""
     before, axes = dict(row.code), {name for name, _ in (*row.point, *point)}
     changed = [name for name, digest in code if before.get(name, digest) != digest and name not in axes]
     edits = [name for name in changed if name != _PROGRAM] if _PROGRAM in changed else []
@@ -72,7 +74,7 @@ def marked(row: Row, code: Code, point: Point) -> Row:
 
 
 def in_sweep(row: Row, inputs: int) -> Row:
-    """The row beside those of a new sweep. `inputs` is a digest of how that sweep sizes the cell's arrays.
+    """The row as it stands beside a new sweep. `inputs` is a digest of how that sweep sizes the cell's arrays.
 
     A point whose arrays were sized in another way is not on the same curve, so it is outdated until it runs again.
     """

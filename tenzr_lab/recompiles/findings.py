@@ -1,4 +1,4 @@
-"""What was found out about JAX's compiles, as data, and the notes that put it into words."""
+"""The facts about JAX's compiles, and the notes that put them into words."""
 
 import dataclasses
 import itertools
@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 import cachetools
 
 from tenzr_lab import notes
-from tenzr_lab.cache.outline import Outline
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.notes import Note
-from tenzr_lab.program.ir import first_line_of, type_text
-from tenzr_lab.program.program import Program
+from tenzr_lab.program.ir import type_text
 from tenzr_lab.program.source import innermost, line_in
+from tenzr_lab.recompiles.churn import CHURN_FROM as CHURN_FROM
+from tenzr_lab.recompiles.churn import churn_notes as churn_notes
 from tenzr_lab.units import listing
 
 Cause = Literal[
@@ -24,15 +24,14 @@ Cause = Literal[
 ]
 How = Literal["changed", "added", "removed", "replaced", "code", "values", "new function", "loop body", "unknown"]
 
-FIRST_SEEN = "first seen"
 RUN_AGAIN = "If a function ran before %load_ext tenzr_lab, run its definition again, and then its calls."
-CHURN_FROM = 3
-MAX_FUNCTIONS = 256
-_MAX_LATEST = 20
+MAX_FUNCTIONS, _MAX_LATEST = 256, 20  # They bound the memory of a long session.
 _MAX_NOTES = 5
 _EARLIER = notes.Wording("recompile", "when this line ran before, " + notes.RECOMPILED.sentence)
 _NEEDED = notes.Wording("recompile", notes.RECOMPILED.sentence.partition(". ")[0])
-_LEAST_LENGTHS, _LEAST_SHAPES, _MOST_SHAPES = 8, 20, 64
+# An eager op gets a note from this many lengths of one axis, or this many shapes of any kind, at one place.
+_LEAST_LENGTHS, _LEAST_SHAPES = 8, 20
+_MOST_SHAPES = 64  # No more are kept for one place.
 _NEW_SHAPES = notes.Wording(
     "recompile",
     "JAX compiled eager ops {compiles:,} times, which cost {seconds:seconds}, since each new shape compiles each op "
@@ -85,7 +84,7 @@ class EagerOp(NamedTuple):
 
     name: str
     types: tuple[arrays.Aval, ...]
-    """Those of its operands and results, without the scalars."""
+    """The types of its operands and results, without the scalars."""
     takes_arrays: bool
 
 
@@ -100,7 +99,10 @@ class EagerSite:
 
     @property
     def has_ever_new_shapes(self) -> bool:
-        """A few lengths are enough. Shapes that differ in more ways may be those of a model's layers."""
+        """Whether the op keeps meeting new shapes.
+
+        A few lengths of one axis are enough. Shapes that differ in more ways may be those of a model's layers.
+        """
         seen = {tuple(aval.shape for aval in op.types) for op in self.ops}
         sizes = sorted({sum(map(math.prod, shapes)) for shapes in seen})
         if len(seen) < _LEAST_LENGTHS or all(later >= 1.5 * size for size, later in itertools.pairwise(sizes)):
@@ -118,38 +120,36 @@ class Compile:
     """One of JAX's compiles."""
 
     function: str | None
-    """None for a function of JAX's or of a library's, most of which are one op."""
+    """The function's name. None for a function of JAX's or of a library's, most of which are one op."""
     seconds: float
     """The time for tracing, lowering and compiling."""
     stack: sources.Traceback
     changes: tuple[CallChange, ...] = ()
-    """What differs from the closest earlier compile. It is empty unless this is a recompile."""
-    remark: str = FIRST_SEEN
-    """Why it was needed, if it is not a recompile."""
+    """The differences from the closest earlier compile. There are none unless this is a recompile."""
+    remark: str = "first seen"
+    """The reason for a compile that is not a recompile."""
     same_program: bool = False
     """Whether JAX had compiled this very program before, for another function object."""
     signature: str = ""
     owner: weakref.ref[Any] | None = None
     """The function that was given to `jit`."""
     is_expected: bool = False
-    """Whether only shapes differ, at a line that had not made this function compile: training, then evaluation."""
+    """Whether only shapes differ and the call is from a new line, as when evaluation follows training."""
     is_loaded: bool = False
     """Whether it came from JAX's disk cache, and so was traced and lowered but not compiled."""
     eager: EagerOp | None = None
     new_arguments: tuple[CallChange, ...] = ()
-    """If it is for another function with the same name and code, how the call differs from the closest of that one."""
+    """For a new function with an earlier one's name and code, the differences from that one's closest call."""
 
     @property
     def reason(self) -> str:
-        return self._cause + " (loaded from JAX's disk cache)" * self.is_loaded
-
-    @property
-    def _cause(self) -> str:
-        if not self.changes:
-            return "; ".join([self.remark, *map(str, self.new_arguments[:2])])
-        shown = [str(change) for change in self.changes[:3]]
-        shown += [f"and {len(self.changes) - 3} more"] * (len(self.changes) > 3)
-        return "; ".join(shown) + (" (the same program compiled again)" if self.same_program else "")
+        if self.changes:
+            reason = listing([*map(str, self.changes)], 3, "; ")
+        else:
+            reason = "; ".join([self.remark, *map(str, self.new_arguments[:2])])
+        if self.same_program:
+            reason += " (the same program compiled again)"
+        return f"{reason} (loaded from JAX's disk cache)" if self.is_loaded else reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,9 +186,11 @@ class Total:
 
     @property
     def is_avoidable(self) -> bool:
-        """A function that was made once more, and is now another program, had to be compiled anyway."""
+        """Whether the user could have saved a recompile."""
         again = self.unexpected
-        return again[0].same_program or "function" not in self.causes if len(again) == 1 else bool(again)
+        if len(again) == 1 and "function" in self.causes:
+            return again[0].same_program  # A function that was made once more, as another program, had to be compiled.
+        return bool(again)
 
 
 class Tally:
@@ -204,10 +206,10 @@ class Tally:
             total, is_again = self._totals.get(compile.function, Total(None)), bool(compile.changes)
             self._totals[compile.function] = Total(
                 compile.function,
-                total.compiles + (not compile.is_loaded),
+                total.compiles + (0 if compile.is_loaded else 1),
                 total.seconds + compile.seconds,
-                total.recompiles + is_again,
-                total.lost_seconds + compile.seconds * is_again,
+                total.recompiles + (1 if is_again else 0),
+                total.lost_seconds + (compile.seconds if is_again else 0.0),
                 (*total.latest, compile)[-_MAX_LATEST:],
             )
             if compile.eager is not None:
@@ -216,7 +218,7 @@ class Tally:
                 self._sites[key] = EagerSite(old.stack, old.compiles + 1, old.seconds + compile.seconds, ops)
 
     def totals(self) -> list[Total]:
-        """The function that lost most time comes first, and JAX's own functions last."""
+        """The totals, with the function that lost most time first, and JAX's own functions last."""
         with self._lock:
             sites = tuple(self._sites.values())
             totals = [t if t.function else dataclasses.replace(t, sites=sites) for t in self._totals.values()]
@@ -253,9 +255,8 @@ def needed_notes(totals: Sequence[Total]) -> list[Note]:
     found = []
     for total in totals:
         again = [compile for compile in total.latest if compile.changes or compile.new_arguments]
-        changes = [
-            str(c) for compile in again for c in compile.changes or compile.new_arguments if c.cause != "function"
-        ]
+        differences = (change for compile in again for change in compile.changes or compile.new_arguments)
+        changes = [str(change) for change in differences if change.cause != "function"]
         if changes and not total.is_avoidable:
             fields = {"function": total.function, "recompiles": len(again), "seconds": sum(c.seconds for c in again)}
             found.append(_NEEDED.at(line_in(again[0].stack, None), reasons=[listing(changes, 3, "; ")], **fields))
@@ -294,25 +295,3 @@ def _recompile_note(total: Total, file: str | None) -> Note:
 def earlier_note(total: Total, line: int | None) -> Note:
     """The note for recompiles that this line made in an earlier run, which had no report."""
     return _EARLIER.at(line, **_recompile_note(total, None).fields)
-
-
-def churn_notes(runs: Sequence[Outline], program: Program, file: str) -> list[Note]:
-    """A note if a cell missed the workbench's cache on every run, because one shape or literal kept changing.
-
-    `runs` are the cell's latest runs, which all missed. The last is that of `program`.
-    """
-    if len(runs) < CHURN_FROM or len({tuple(op.name for op in run.ops) for run in runs}) > 1:
-        return []
-    for value, *inputs in zip(program.inputs, *(run.inputs for run in runs), strict=False):
-        if len(set(seen := [item.type.text for item in inputs])) == len(runs):
-            line = first_line_of([op for op in program.ops if value in op.inputs], file)
-            return [notes.INPUT_CHURNS.at(line, name=value.name, runs=len(runs), seen=seen)]
-    for index, ops in enumerate(zip(*(run.ops for run in runs), strict=True)):
-        line = line_in(program.ops[min(index, len(program.ops) - 1)].traceback, file)
-        for constants in zip(*(op.constants for op in ops), strict=False):
-            if len({fact.exact for fact in constants}) == len(runs):
-                seen = list(dict.fromkeys(fact.text for fact in constants))
-                return [notes.LITERAL_CHURNS.at(line, where=ops[-1].where, runs=len(runs), seen=seen)]
-        if len(set(seen := [op.result for op in ops])) == len(runs):
-            return [notes.RESULT_CHURNS.at(line, op=ops[-1].label, runs=len(runs), seen=seen)]
-    return []

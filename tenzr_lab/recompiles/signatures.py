@@ -25,14 +25,15 @@ from tenzr_lab.program.ir import exact_type_text
 from tenzr_lab.recompiles.findings import CallChange, Cause
 from tenzr_lab.units import clip
 
-_MAX_VALUES = 2000
-_MAX_DEPTH = 10
+_MAX_VALUES, _MAX_DEPTH = 2000, 10  # They bound the time that is added to each of the user's compiles.
 _IN_A_TREE = "'s static fields"
 _NUMBER = re.compile(r"-?[0-9][0-9.e+-]*")
 _Aspect = Literal["type", "placement", "static", "setting"]
 
 
 class _Detail(NamedTuple):
+    """One property of a call, with the cause to report if it changes."""
+
     cause: Cause
     text: str
     exact: Any = None
@@ -41,17 +42,19 @@ class _Detail(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CallSignature:
+    """The properties of a call that JAX's cache is keyed on."""
+
     nesting: _Detail
     details: Mapping[tuple[str, _Aspect], _Detail]
-    """By the path of the argument, or the name of the setting."""
+    """Each property, by the path of its argument or the name of its setting."""
     given: Mapping[str, _Detail]
     """Each scalar and function in the arguments, by the path that the user would write."""
     filters_numbers: bool
-    """Whether the call came through `equinox.filter_jit`, to which all but arrays is static."""
+    """Whether the call came through `equinox.filter_jit`, which treats everything but arrays as static."""
 
 
 def scalar_text(value: Any) -> str:
-    """A float is shown without the rounding error in its last digits."""
+    """A scalar as text. A float is shown without the rounding error in its last digits."""
     return clip(repr(float(f"{value:.12g}") if type(value) is float else value), 40)
 
 
@@ -88,7 +91,8 @@ def changes(old: CallSignature, new: CallSignature) -> list[CallChange]:
     found = []
     for (path, aspect), after in new.details.items():
         if (before := old.details.get((path, aspect))) is None:
-            found += [CallChange("structure", "added", path)] if aspect in ("type", "static") else []
+            if aspect in ("type", "static"):
+                found.append(CallChange("structure", "added", path))
             continue
         is_librarys = aspect == "static" and path not in new.given
         name = users_paths.get((before, after), path) if is_librarys else path
@@ -124,7 +128,7 @@ def _public_parts(path: str, value: Any) -> Iterable[Named]:
 
 
 def _static_detail(value: Any) -> _Detail | None:
-    """None for a value that JAX compares by its parts."""
+    """A static value as JAX compares it, or None if JAX compares it by its parts."""
     kind = type(value)
     if objects.is_scalar(value):
         return _Detail("static", scalar_text(value), repr(value))
@@ -146,16 +150,13 @@ def _static_detail(value: Any) -> _Detail | None:
 
 def _static_parts(path: str, value: Any) -> Iterable[Named]:
     if type(value) is jax.tree_util.PyTreeDef:
-        parts: Iterable[Named] = (
-            (f"{_IN_A_TREE}[{index}]", data) for index, (_, data) in enumerate(_node_data(value, ()))
-        )
-    else:
-        parts = () if _static_detail(value) else objects.children(value, scalars=True)
+        return ((f"{path}{_IN_A_TREE}[{index}]", data) for index, (_, data) in enumerate(_node_data(value, ())))
+    parts = () if _static_detail(value) else objects.children(value, scalars=True)
     return ((path + (step or f"[{index}]"), part) for index, (step, part) in enumerate(parts))
 
 
 def _nesting(tree: Any) -> str:
-    """How the arguments nest, as in `(*, [*, *], scale=None)`. JAX's own text would call the user's `repr`."""
+    """The arguments' structure as text, such as `(*, [*, *], scale=None)`. JAX's own would call the user's `repr`."""
     positional, keywords = tree.children()
     pairs = zip(keywords.node_data()[1], keywords.children(), strict=True)
     named = (f"{name}={_nesting_of(child)}" for name, child in pairs)
@@ -170,7 +171,7 @@ def _nesting_of(node: Any) -> str:
 
 
 def _as_the_user_gave_them(call: JitCall) -> Mapping[str, Any] | None:
-    """A library's `jit` regroups the arguments. If the call came through one, this reads them from its first frame."""
+    """The arguments from the first frame of a library's `jit`, which regroups them. None if the call was direct."""
     frame, outermost = call.caller, None
     while frame is not None and not sources.is_user_file(frame.f_code.co_filename):
         frame, outermost = frame.f_back, frame

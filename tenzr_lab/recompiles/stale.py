@@ -1,12 +1,11 @@
 """Jitted functions whose globals or helpers have changed since JAX traced them.
 
-What a function can read is noted when it is traced, and compared later. It is never traced again to find out.
+The values that a function can read are noted when it is traced, and compared later. It is never traced again.
 """
 
 import dataclasses
 import functools
 import itertools
-import sys
 import types
 import weakref
 from collections.abc import Iterable, Mapping
@@ -21,13 +20,14 @@ from tenzr_lab.recompiles.findings import CallChange, StaleTrace
 from tenzr_lab.recompiles.signatures import scalar_text
 from tenzr_lab.units import listing
 
-_MAX_VALUES = 300
-_MAX_OBJECTS = 2000
-_MAX_DEPTH = 16
+# The values are read at each compile and each recorded call, so these bound the time that it takes.
+_MAX_VALUES, _MAX_OBJECTS, _MAX_DEPTH = 300, 2000, 16
 _MAX_COMPARED_BYTES, _SAMPLE = 2**24, 4096  # Of a larger array, only so many elements are compared.
 
 
 class _Reading(NamedTuple):
+    """A snapshot of one value, which does not keep it alive."""
+
     text: str
     exact: object = None
     """Tells apart two values that have the same text."""
@@ -48,7 +48,7 @@ class _Trace:
     """Static arguments that can change in place, such as `self`."""
     reads: Reads
     settings: Reads
-    """Those that JAX's dispatcher ignores, so that a call goes on using this trace when they change."""
+    """The settings that JAX's dispatcher ignores, so that a call goes on using this trace when they change."""
 
     def check(self) -> StaleTrace | None:
         if (function := self.function()) is None:
@@ -59,19 +59,21 @@ class _Trace:
 
 
 class Traces:
-    """What each of JAX's traces read when it was made. An entry lasts as long as JAX keeps the trace."""
+    """The values that each of JAX's traces read when it was made. An entry lasts as long as JAX keeps the trace."""
 
     def __init__(self) -> None:
         self._traces: weakref.WeakKeyDictionary[jaxprs.Jaxpr, _Trace] = weakref.WeakKeyDictionary()
         self._names: set[str] = set()
 
     def add(self, name: str, call: monitoring.JitCall, shown: str) -> None:
-        """Call it just after the function was traced. `name` is JAX's name for it, and `shown` the user's."""
+        """Note what a function reads, just after it was traced. `name` is JAX's name for it, and `shown` the user's."""
         mutable = {label: value for label, value in call.static.items() if type(value).__weakrefoffset__}
         if call.jaxpr not in self._traces and type(call.function).__weakrefoffset__:
             static = {label: weakref.ref(value) for label, value in mutable.items()}
-            reads, under = reads_of(call.function, mutable), {} if call.transformations else _settings()
-            self._traces[call.jaxpr] = _Trace(shown, _signature(call), weakref.ref(call.function), static, reads, under)
+            reads = reads_of(call.function, mutable)
+            ignored = {} if call.transformations else _settings()
+            function = weakref.ref(call.function)
+            self._traces[call.jaxpr] = _Trace(shown, _signature(call), function, static, reads, ignored)
             self._names.add(name)
 
     def check_call(self, name: str) -> StaleTrace | None:
@@ -86,7 +88,7 @@ class Traces:
         return None if trace is None else trace.check()
 
     def check_reachable(self, values: Iterable[Any]) -> list[StaleTrace]:
-        """For code whose calls cannot be seen: check the jitted functions among these values, or that they can call."""
+        """Check the jitted functions that these values are or can call. This is for code whose calls cannot be seen."""
         reached = objects.walk(
             (("", value) for value in values),
             lambda _, value: objects.variables_of(value) if type(value) is types.FunctionType else (),
@@ -129,7 +131,7 @@ def _sample(array: np.ndarray) -> bytes:
 
 
 class _Access(NamedTuple):
-    """How a function gets to a value."""
+    """The way by which a function reaches a value."""
 
     path: str
     words: frozenset[str] = frozenset()
@@ -137,7 +139,7 @@ class _Access(NamedTuple):
 
 
 def reads_of(function: Any, static: Mapping[str, Any] | None = None) -> Reads:
-    """What a function reads besides its traced arguments, at any depth of helpers."""
+    """The values that a function reads besides its traced arguments, at any depth of helpers."""
     words, expanded, reads = _words_of(function), dict[int, Any](), dict[str, _Reading]()
     for name, root in (("", function), *(static or {}).items()):
         roots = [(_Access(name, words), root)]
@@ -152,7 +154,7 @@ def reads_of(function: Any, static: Mapping[str, Any] | None = None) -> Reads:
 
 
 def _reading(value: Any) -> _Reading | None:
-    """None for an object that is compared only by its parts."""
+    """A value's snapshot, or None for an object that is compared only by its parts."""
     if objects.is_scalar(value):
         return _Reading(scalar_text(value), repr(value))
     if arrays.is_device_array(value):
@@ -167,6 +169,7 @@ def _reading(value: Any) -> _Reading | None:
 
 
 def _parts(access: _Access, value: Any) -> list[tuple[_Access, Any]]:
+    """The values that code can reach in one step from this one."""
     (path, words), kind = access, type(value)
     if objects.is_scalar(value):
         return []
@@ -176,8 +179,10 @@ def _parts(access: _Access, value: Any) -> list[tuple[_Access, Any]]:
         parts = [(name, item) for name, item in objects.variables_of(value) if name not in changed]
     elif inner := dispatch.wrapped_functions(value) or objects.unwrapped(value)[1:2]:
         words, parts = _words_of(value) or words, [(path, function) for function in inner]
-        parts += [("self", value.__self__)] if kind is types.MethodType else []
-        parts += [*value.keywords.items(), ("args", value.args)] if kind is functools.partial else []
+        if kind is types.MethodType:
+            parts.append(("self", value.__self__))
+        elif kind is functools.partial:
+            parts += [*value.keywords.items(), ("args", value.args)]
     elif kind is types.FunctionType:
         # A library's closure, such as an optimiser's `update`, which holds its learning rate.
         cells = [] if sources.is_jax_file(value.__code__.co_filename) else objects.closure(value)
@@ -190,9 +195,9 @@ def _parts(access: _Access, value: Any) -> list[tuple[_Access, Any]]:
 
 
 def _members_used(value: Any, words: frozenset[str]) -> tuple[frozenset[str], list[objects.Named]]:
-    """The words of the code and of the methods that it calls, and the items and attributes that they name."""
+    """`words` with those of the methods that they name, and the value's items and attributes that any of them names."""
     kind, children = type(value), list(objects.children(value, scalars=True))
-    own = [base for base in kind.__mro__[::-1] if _is_users_class(base)]
+    own = [base for base in kind.__mro__[::-1] if objects.is_user_class(base)]
     members = {f".{name}": member for base in own for name, member in vars(base).items()} | dict(children)
     words |= {"__call__"}
     for _ in range(3):  # A method may call another.
@@ -200,16 +205,10 @@ def _members_used(value: Any, words: frozenset[str]) -> tuple[frozenset[str], li
     named = [(step, member) for step, member in members.items() if step.strip(".[]'") in words]
     if issubclass(kind, (dict, list, tuple)):
         return words, named or children  # If the code names no item, it may pass on the whole container.
-    if not own and kind.__module__.partition(".")[0] == "flax":
+    if not own and objects.package_of(kind) == "flax":
         return words, [(step, child) for step, child in children if not objects.is_scalar(child)]
     return words, named
 
 
 def _words_of(function: Any) -> frozenset[str]:
     return frozenset() if (code := objects.user_code(function)) is None else bytecode.words(code)
-
-
-def _is_users_class(kind: type) -> bool:
-    module = sys.modules.get(vars(kind).get("__module__", ""))
-    file = vars(module).get("__file__") if module is not None else None
-    return kind.__module__ == "__main__" or (file is not None and sources.is_user_file(file))
