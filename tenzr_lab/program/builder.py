@@ -6,12 +6,12 @@ of Python numbers are folded. So a recorded cell and a traced function give the 
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tenzr_lab import memos
 from tenzr_lab.compat import arrays, capping, describe, jaxprs
 from tenzr_lab.compat.bodies import NO_NAMES, NameStack, name_stack_of
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
@@ -22,7 +22,7 @@ from tenzr_lab.program.source import Source, innermost
 
 
 class Builder:
-    """Collects ops in order. The calls given to it must be frozen (`freezing.freeze`)."""
+    """Collects ops in order. The calls given to it must be frozen with `bodies.freeze_call`."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
@@ -66,7 +66,7 @@ class Builder:
 
 
 def with_call(op: Op, change: Callable[[Call], Call]) -> Op:
-    """An op with an effect, with its call changed. Any other op stays as it is."""
+    """An op with `change` applied to its call, if the op has an effect. Any other op is returned as it is."""
     if not op.operator.effects:
         return op
     return dataclasses.replace(op, operator=_new_operator(change(op.call), has_effect=not op.operator.bodies))
@@ -76,7 +76,7 @@ _SIMPLE_TYPES = frozenset({type(None), int, bool})
 
 
 def _are_simple(params: Iterable[Any]) -> bool:
-    """Whether their types and `==` identify some parameters."""
+    """Whether these parameters can be told apart by their types and `==` alone."""
     for value in params:
         kind = type(value)
         if not (kind in _SIMPLE_TYPES or (_has_only_ints(value) if kind is tuple else isinstance(value, np.dtype))):
@@ -85,22 +85,15 @@ def _are_simple(params: Iterable[Any]) -> bool:
 
 
 def _has_only_ints(items: tuple[Any, ...]) -> bool:
-    """A tuple may hold nothing else, since `(1,) == (True,)`."""
+    """Whether a tuple holds only ints, at any depth. A bool is not enough, since `(1,) == (True,)`."""
     return all(type(item) is int or (type(item) is tuple and _has_only_ints(item)) for item in items)
-
-
-def _digest(primitive: str, call: Call) -> tuple[str, bool]:
-    """The digest of a call, and whether another process would compute the same one, its bodies aside."""
-    params = describe.describe(describe.relevant_params(call), lambda jaxpr: body_of(jaxpr).digest)
-    digest = ir.digest(primitive, params, describe.describe_context(call.context))
-    return digest, not describe.is_of_this_process(primitive + params)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _simple_operator(
     primitive: Any, context: Any, was_in_context: bool, names: tuple[str, ...], *values: Any
 ) -> Operator:
-    """Most ops of a program are the same few of JAX's own, with parameters that are small numbers."""
+    """A shared operator. Most ops are the same few of JAX's own, with parameters that are small numbers."""
     return _new_operator(Call(primitive, dict(zip(names, values, strict=True)), context, was_in_context), False)
 
 
@@ -113,18 +106,21 @@ def _operator(call: Call, has_effect: bool) -> Operator:
 
 def _new_operator(call: Call, has_effect: bool) -> Operator:
     bodies = tuple(map(body_of, jaxprs.nested(call.params)))
-    digest, is_portable = _digest(describe.describe_primitive(call.primitive), call)
-    effects = {effect for body in bodies for op in body.ops for effect in op.operator.effects}
+    inner = [op.operator for body in bodies for op in body.ops]
+    primitive = describe.describe_primitive(call.primitive)
+    params = describe.describe(describe.relevant_params(call), lambda jaxpr: body_of(jaxpr).digest)
+    digest = ir.digest(primitive, params, describe.describe_context(call.context))
+    effects = {effect for operator in inner for effect in operator.effects}
     if has_effect:
         effects.add(call.primitive.name)
     name = call.params["name"] if call.primitive.name == "jit" else call.primitive.name
-    is_portable = is_portable and all(op.operator.is_portable for body in bodies for op in body.ops)
-    has_while = capping.is_loop(call) or any(op.operator.has_while for body in bodies for op in body.ops)
+    is_portable = not describe.is_of_this_process(primitive + params) and all(each.is_portable for each in inner)
+    has_while = capping.is_loop(call) or any(each.has_while for each in inner)
     return Operator(name, call, digest, bodies, frozenset(effects), is_portable, has_while)
 
 
 def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> Atom | None:
-    """The result of a call that needs no op."""
+    """The result of a call that needs no op, such as a cast of a Python number. None for any other call."""
     name = call.primitive.name
     # Eager code never binds `stop_gradient`, and nothing differentiates a program.
     if name in ("stage", "stop_gradient"):
@@ -145,7 +141,7 @@ def _fold(call: Call, inputs: Sequence[Atom], types: Sequence[arrays.Aval]) -> A
 
 @functools.lru_cache(maxsize=1024)
 def _cast(bits: bytes, dtype: np.dtype, aval: arrays.Aval) -> Any:
-    """A number as data of another type. The same few come again and again."""
+    """The number with these bits, cast to another type. Programs use the same few numbers again and again."""
     with np.errstate(all="ignore"):
         return arrays.host_copy(np.frombuffer(bits, dtype).reshape(()).astype(aval.dtype), aval)
 
@@ -161,12 +157,12 @@ class Number(NamedTuple):
         return Constant(_cast(self.bits, self.aval.dtype, self.aval), self.aval, self.unrounded)
 
 
-# The same few come again and again. Floats that are equal and have the same bits in a dtype are the same float.
+# Programs use the same few numbers again and again. The bits are in the key, so 0.0 and -0.0 stay apart.
 _number = functools.lru_cache(maxsize=1024)(Number)
 
 
 def number_or_constant(data: object, aval: arrays.Aval) -> Number | Constant:
-    """Either does not change if `data` does."""
+    """A scalar as a `Number`, and other data as a `Constant`. Later changes to `data` do not reach either."""
     if arrays.is_device_array(data):
         return Constant(data, aval)
     if not aval.shape and getattr(aval.dtype, "kind", "V") in "biuf":
@@ -178,18 +174,9 @@ def constant(data: object, aval: arrays.Aval) -> Constant:
     return made.as_constant() if isinstance(made := number_or_constant(data, aval), Number) else made
 
 
-# A warm function has the same jaxpr on every call, and reading it again would cost half a plain run.
-_bodies: weakref.WeakKeyDictionary[Jaxpr, Body] = weakref.WeakKeyDictionary()
-
-
+@memos.by_identity
 def body_of(jaxpr: Jaxpr) -> Body:
-    """A frozen jaxpr as ops."""
-    if (body := _bodies.get(jaxpr)) is None:
-        body = _bodies[jaxpr] = _read(jaxpr)
-    return body
-
-
-def _read(jaxpr: Jaxpr) -> Body:
+    """A frozen jaxpr as ops. A warm function keeps its jaxpr, and reading that again would cost half a plain run."""
     builder, variables = Builder(), jaxprs.parameters(jaxpr)
     given = jaxprs.argument_names(jaxpr)
     names = given if len(given) == len(variables) else [""] * len(variables)
@@ -220,7 +207,7 @@ def _read(jaxpr: Jaxpr) -> Body:
 def name_values(
     ops: Sequence[Op], results: Sequence[Atom], renamed: Mapping[Atom, Value]
 ) -> tuple[tuple[Op, ...], tuple[Atom, ...]]:
-    """Put the given values in place of their keys, and number the other results from `%1`."""
+    """The ops and results with the values in `renamed` replaced, and all other values numbered from `%1`."""
     values, named, number = dict(renamed), [], 0
     for op in ops:
         outputs = []

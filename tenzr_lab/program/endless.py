@@ -24,7 +24,7 @@ class CappedProgram(Program):
 
 
 def capped(program: Program) -> CappedProgram:
-    """Raises `capping.CannotCap`."""
+    """The program with a cap on each `while` loop. Raises `capping.CannotCap` if a loop cannot have one."""
     with settings.without_recording(), settings.applied(program.settings):
         loops = capping.Capped(bodies.trace(program.stage, program.types[0], "main"))
         caps = (Value("caps", jax.typeof(np.zeros_like(loops.caps))),)
@@ -33,68 +33,72 @@ def capped(program: Program) -> CappedProgram:
 
 
 def depends_on_rounding(program: Program) -> bool:
-    """Whether float arithmetic has a say in how many rounds any `while` loop makes.
+    """Whether float arithmetic affects how many rounds any `while` loop makes, or whether it runs.
 
     If not, the loops make the same rounds however they are compiled, so they end if they ended in the user's run.
     """
     try:
-        _rounded(program, [False] * len(program.inputs), is_reached_surely=True)
+        _rounded(program, [False] * len(program.inputs), always_runs=True)
     except _DependsOnRounding:
         return True
     return False
 
 
 class _DependsOnRounding(Exception):
-    pass
+    """Ends the walk at the first loop whose rounds can change with rounding."""
 
 
-def _rounded(function: Program | Body, inputs: Sequence[bool], *, is_reached_surely: bool) -> list[bool]:
-    """For each result, whether rounding can change it, given the same of each input."""
+def _rounded(function: Program | Body, inputs: Sequence[bool], *, always_runs: bool) -> list[bool]:
+    """For each result, whether rounding can change it. `inputs` says the same of each input.
+
+    `always_runs` is False inside a branch that rounding can choose.
+    """
     rounded: set[Atom] = {value for value, is_rounded in zip(function.inputs, inputs, strict=True) if is_rounded}
     for op in function.ops:
         operands = [atom in rounded or _may_have_changed(atom) for atom in op.inputs]
-        results = _rounded_results(op, operands, is_reached_surely)
+        results = _rounded_results(op, operands, always_runs)
         rounded.update(value for value, is_rounded in zip(op.outputs, results, strict=True) if is_rounded)
     return [atom in rounded or _may_have_changed(atom) for atom in function.results]
 
 
 def _may_have_changed(atom: Atom) -> bool:
-    """The user's executable has a closed-over NumPy array as it once was, and the program has it as it is now."""
+    """Whether an atom is a closed-over NumPy array, which the user's executable may hold an older form of."""
     return isinstance(atom, Constant) and bool(atom.aval.shape) and arrays.is_host_array(atom.data)
 
 
-def _rounded_results(op: Op, operands: list[bool], is_reached_surely: bool) -> list[bool]:
-    name, inner = op.call.primitive.name, op.operator.bodies
+def _rounded_results(op: Op, operands: list[bool], always_runs: bool) -> list[bool]:
+    name, inner = op.primitive, op.operator.bodies
     if not op.operator.has_while:
         return [any(operands) or _may_differ(op)] * len(op.outputs)
     if not inner:  # An exported function.
         raise _DependsOnRounding
     if name == "cond":
-        branches = [_rounded(b, operands[1:], is_reached_surely=is_reached_surely and not operands[0]) for b in inner]
+        branches = [_rounded(b, operands[1:], always_runs=always_runs and not operands[0]) for b in inner]
         return [operands[0] or any(results) for results in zip(*branches, strict=True)]
     if name in ("scan", "while"):
-        return _rounded_by_loop(op, operands, is_reached_surely)
+        return _rounded_by_loop(op, operands, always_runs)
     if len(inner) == 1 and len(inner[0].inputs) == len(operands) and len(inner[0].results) == len(op.outputs):
-        return _rounded(inner[0], operands, is_reached_surely=is_reached_surely)
+        return _rounded(inner[0], operands, always_runs=always_runs)
     for body in inner:
-        _rounded(body, [any(operands)] * len(body.inputs), is_reached_surely=is_reached_surely)
+        _rounded(body, [any(operands)] * len(body.inputs), always_runs=always_runs)
     return [True] * len(op.outputs)
 
 
-def _rounded_by_loop(op: Op, operands: list[bool], is_reached_surely: bool) -> list[bool]:
-    if is_scan := op.call.primitive.name == "scan":
+def _rounded_by_loop(op: Op, operands: list[bool], always_runs: bool) -> list[bool]:
+    """`_rounded` for a loop. Its body is walked until no more of the carried values become rounded."""
+    if is_scan := op.primitive == "scan":
         of_condition, (of_body, count) = 0, control_flow.scan_layout(op.call, len(operands))
     else:
         (of_condition, of_body), count = control_flow.while_layout(op.call), len(op.outputs)
     inputs, carry = operands[of_condition:], slice(of_body, of_body + count)
     while True:
-        results = _rounded(op.operator.bodies[-1], inputs, is_reached_surely=is_reached_surely)
+        results = _rounded(op.operator.bodies[-1], inputs, always_runs=always_runs)
         if (carried := [old or new for old, new in zip(inputs[carry], results, strict=False)]) == inputs[carry]:
             break
         inputs[carry] = carried
     if not is_scan:
-        (is_rounded,) = _rounded(op.operator.bodies[0], operands[:of_condition] + carried, is_reached_surely=True)
-        if is_rounded or not is_reached_surely:
+        (is_rounded,) = _rounded(op.operator.bodies[0], operands[:of_condition] + carried, always_runs=True)
+        if is_rounded or not always_runs:
             raise _DependsOnRounding
     return carried + results[count:]
 

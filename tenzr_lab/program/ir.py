@@ -22,14 +22,14 @@ OpId = tuple[int, ...]
 
 @functools.lru_cache(maxsize=4096)
 def type_text(aval: arrays.Aval) -> str:
-    """`f32[8,64]`."""
+    """A type as the program prints it, such as `f32[8,64]`."""
     if not arrays.is_array_type(aval):
         return aval.str_short(short_dtypes=True)
     return f"{arrays.short_dtype(aval.dtype)}[{','.join(map(str, aval.shape))}]"
 
 
 def exact_type_text(aval: arrays.Aval) -> str:
-    """`weak f32[]`."""
+    """A type's text that also shows whether it is weak, such as `weak f32[]`."""
     return ("weak " if getattr(aval, "weak_type", False) else "") + type_text(aval)
 
 
@@ -40,7 +40,7 @@ class Value:
     name: str
     aval: arrays.Aval
     placement: Any = None
-    """For an input, what it is committed to, as `arrays.placement` gives it."""
+    """The devices that an input is committed to, as `arrays.placement` gives them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,11 +98,11 @@ class Operator:
     digest: str
     bodies: tuple[Body, ...]
     effects: frozenset[str]
-    """The primitives in it, at any depth, that call Python or act on the world."""
+    """The primitives, at any depth, that have side effects such as printing or calling Python."""
     is_portable: bool
-    """Whether another process would give it, and all that is in it, the same digest."""
+    """Whether another process would compute the same digest for this operator and its bodies."""
     has_while: bool
-    """Whether it is a `while` loop, or has one at any depth."""
+    """Whether the operator is a `while` loop, or has one at any depth."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -115,12 +115,17 @@ class Op:
     source: Source | None
     traceback: Traceback
     name_stack: NameStack = NO_NAMES
-    """The named scopes and transforms around it, within its own body. Like `source`, it is no part of any key."""
+    """The named scopes and transforms around the op, within its own body. Like `source`, they are in no key."""
 
     @property
     def name(self) -> str:
-        """The JAX primitive, or for a call, the function."""
+        """The name of the JAX primitive, or for a call, the name of the function."""
         return self.operator.name
+
+    @property
+    def primitive(self) -> str:
+        """The name of the JAX primitive, which for a call is `jit`."""
+        return self.operator.call.primitive.name
 
     @property
     def line(self) -> int | None:
@@ -186,8 +191,8 @@ def all_ops(ops: Sequence[Op]) -> list[Op]:
 def walk(ops: Sequence[Op], within: OpId = ()) -> Iterator[tuple[OpId, Op]]:
     """Every op with its id, each followed by the ops inside it. A helper's ops come once for each call of it.
 
-    An inner op is given as its program sees it: its name stack includes those of the ops around it, and it has the
-    nearest source line outside it if it has none of its own.
+    An inner op's name stack includes those of the ops around it. If it has no source line of its own, it gets the
+    line of the nearest op around it.
     """
     for index, op in enumerate(ops):
         yield (*within, index), op
@@ -227,11 +232,12 @@ def needed_for(results: Iterable[Atom], operations: Sequence[Operation]) -> list
 
 def _must_stay(op: Op) -> bool:
     """Whether an op has an effect, or may write to a ref that a later op reads."""
-    may_write = op.call.primitive.name not in ("get", "freeze") and any(arrays.is_ref_type(a.aval) for a in op.inputs)
+    may_write = op.primitive not in ("get", "freeze") and any(arrays.is_ref_type(a.aval) for a in op.inputs)
     return may_write or bool(op.operator.effects)
 
 
 def first_line_of(ops: Sequence[Op], file: str) -> int | None:
+    """The line in `file` of the first op that has a line there."""
     return next((line for op in ops if (line := line_in(op.traceback, file)) is not None), None)
 
 

@@ -24,7 +24,7 @@ _WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 
 @dataclasses.dataclass(frozen=True)
 class Convention:
-    """How an executable takes its inputs and gives its outputs, where a caller of `jit` asked for something."""
+    """The donation and the shardings that a caller of `jit` asked for, for the inputs and outputs."""
 
     donated: tuple[int, ...] = ()
     in_formats: tuple[Any, ...] = ()
@@ -61,7 +61,7 @@ class Program:
 
     @functools.cached_property
     def effects(self) -> frozenset[str]:
-        """The primitives, at any depth, that call Python or act on the world when the program runs."""
+        """The primitives, at any depth, that have side effects such as printing or calling Python."""
         return frozenset(effect for op in self.ops for effect in op.operator.effects)
 
     @functools.cached_property
@@ -71,12 +71,12 @@ class Program:
 
     @functools.cached_property
     def primitives(self) -> frozenset[str]:
-        """The names of its primitives, at any depth."""
-        return frozenset(op.call.primitive.name for op in ir.all_ops(self.ops))
+        """The names of the program's primitives, at any depth."""
+        return frozenset(op.primitive for op in ir.all_ops(self.ops))
 
     @functools.cached_property
     def is_portable(self) -> bool:
-        """Whether its key is the same in every process."""
+        """Whether the program's key is the same in every process."""
         return all(op.operator.is_portable for op in self.ops)
 
     @property
@@ -86,16 +86,16 @@ class Program:
 
     @functools.cached_property
     def compiler_options(self) -> dict[str, Any]:
-        """Those that its functions were jitted with. XLA takes options only for a whole program."""
+        """The options that the program's functions were jitted with. XLA takes options only for a whole program."""
         return {name: value for op in self.ops for name, value in jaxprs.compiler_options(op.call).items()}
 
     @functools.cached_property
     def has_while(self) -> bool:
-        """Whether it has a `while` loop, at any depth."""
+        """Whether the program has a `while` loop, at any depth."""
         return any(op.operator.has_while for op in self.ops)
 
     def donating(self, inputs: Iterable[int]) -> "Program":
-        """The same program, donating those of these inputs whose memory an output can take."""
+        """The same program with these inputs donated, except those whose memory no output can reuse."""
         room, donated = Counter((value.shape, value.dtype) for value in self.outputs), []
         for index in inputs:
             if room[kind := (self.inputs[index].shape, self.inputs[index].dtype)]:
@@ -106,7 +106,7 @@ class Program:
         return dataclasses.replace(self, convention=dataclasses.replace(self.convention, donated=tuple(donated)))
 
     def stage(self, *inputs: Any) -> list[Any]:
-        """Bind the ops under the current trace, each with a scope that finds it again in the compiler's output."""
+        """Bind the ops under the current trace, each in a named scope that identifies it in the compiler's output."""
 
         def bind(op_id: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
             # The op's own name stack is left out: programs that differ only in that share an executable.
@@ -139,7 +139,7 @@ def assemble(
     outputs: Sequence[tuple[str, Atom]],
     under: settings.Settings,
 ) -> Program:
-    """A program of the ops that the named outputs need. `inputs` maps each operand to its public form."""
+    """A program of the ops that the named outputs need. `inputs` maps each operand to the input that it becomes."""
     results = [atom for _, atom in outputs]
     named = [Value(name, atom.aval) for name, atom in outputs]
     renamed: dict[Atom, Value] = dict(inputs)
@@ -147,7 +147,7 @@ def assemble(
         if isinstance(atom, Value):
             renamed.setdefault(atom, value)
     kept, final = name_values(needed_for(results, ops), results, renamed)
-    if any(map(_is_wide, inputs.values())):  # It may have been made while x64 was on, and lowering would narrow it.
+    if any(map(_is_wide, inputs.values())):  # Without x64, lowering would narrow a 64-bit input.
         under = tuple((dict(under) | {"jax_enable_x64": True}).items())
     return Program(tuple(inputs.values()), kept, tuple(named), final, under)
 
@@ -162,7 +162,7 @@ class Lowering(NamedTuple):
     module: jax.stages.Lowered
     trace_seconds: float
     seconds: float
-    """For tracing and lowering together."""
+    """The time for tracing and lowering together."""
 
 
 def lower(program: Program, platform: str | None = None) -> Lowering:
@@ -192,10 +192,11 @@ def lower(program: Program, platform: str | None = None) -> Lowering:
 
 
 def _refusal(program: Program, error: Exception) -> str:
+    """The message for a program that JAX would not lower."""
+    if "incompatible devices" not in str(error):
+        return f"JAX cannot stage the ops as one program ({type(error).__name__}: {first_line(error)})"
     placed = {text.devices(value.placement): value.name for value in program.inputs if value.placement is not None}
-    if len(placed) > 1 and "incompatible devices" in str(error):
-        where = listing([f"{name} is on {devices}" for devices, name in placed.items()], 3, " and ")
-        return f"one XLA program runs on one set of devices, but {where}"
-    if "incompatible devices" in str(error):
-        return "one XLA program runs on one set of devices, but these ops use several sets or meshes"
-    return f"JAX cannot stage the ops as one program ({type(error).__name__}: {first_line(error)})"
+    found = "these ops use several sets or meshes"
+    if len(placed) > 1:
+        found = listing([f"{name} is on {devices}" for devices, name in placed.items()], 3, " and ")
+    return f"one XLA program runs on one set of devices, but {found}"

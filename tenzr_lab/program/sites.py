@@ -30,7 +30,10 @@ def scope(index: int) -> str:
 
 
 def op_index(scoped_name: str, *, is_direct: bool = False) -> int | None:
-    """`is_direct` says that the module is that of a jitted function, whose call is the program's only op."""
+    """The index of the top-level op that a name in the compiler's output belongs to.
+
+    `is_direct` says that the module is that of a jitted function, whose call is the program's only op.
+    """
     if is_direct:
         return 0 if scoped_name.startswith("jit(") and "/" in scoped_name else None
     return int(match[1]) if (match := _SCOPE.match(scoped_name)) else None
@@ -51,23 +54,23 @@ class Sites:
 
 
 def of_lowering(ops: Sequence[Op], lowered: Any, text: str, *, is_direct: bool = False) -> Sites:
-    inner = list(_inner(ops, set()))
+    inner = list(_inner_ops(ops, set()))
     places = ["" if op.source is None else f"{op.source.file}:{op.source.line}" for op in inner]
     origins = stablehlo.origins(lowered, text, is_user_file)
     locations = [(op_index(name, is_direct=is_direct), place) for name, place in origins]
-    return Sites(_kinds(ops), _kinds(inner), places, locations)
+    return Sites(_primitives(ops), _primitives(inner), places, locations)
 
 
-def _kinds(ops: Sequence[Op]) -> list[str]:
-    return [op.call.primitive.name for op in ops]
+def _primitives(ops: Sequence[Op]) -> list[str]:
+    return [op.primitive for op in ops]
 
 
-def _inner(ops: Sequence[Op], seen: set[int]) -> Iterator[Op]:
+def _inner_ops(ops: Sequence[Op], seen: set[int]) -> Iterator[Op]:
     for body in (body for op in ops for body in op.operator.bodies):
         if id(body) not in seen:
             seen.add(id(body))
             yield from body.ops
-            yield from _inner(body.ops, seen)
+            yield from _inner_ops(body.ops, seen)
 
 
 class Locator:
@@ -75,9 +78,9 @@ class Locator:
 
     def __init__(self, sites: Sites, ops: Sequence[Op]) -> None:
         self._ops, self._stablehlo = ops, sites.stablehlo
-        self._indices = dict(_matching(sites.ops, _kinds(ops)))
-        inner = list(_inner(ops, set()))
-        pairs = reversed(_matching(sites.inner_ops, _kinds(inner)))
+        self._indices: dict[int | None, int] = dict(_matching(sites.ops, _primitives(ops)))
+        inner = list(_inner_ops(ops, set()))
+        pairs = reversed(_matching(sites.inner_ops, _primitives(inner)))
         self._inner = {sites.inner_places[old]: inner[new].source for old, new in pairs if sites.inner_places[old]}
 
     def of_statement(self, statement: stablehlo.Statement) -> Location:
@@ -85,7 +88,7 @@ class Locator:
         return self._stablehlo[last] if last < len(self._stablehlo) else (None, "")
 
     def top_level_op(self, location: Location) -> Op | None:
-        index = None if location[0] is None else self._indices.get(location[0])
+        index = self._indices.get(location[0])
         return None if index is None else self._ops[index]
 
     def source(self, location: Location) -> Source | None:
@@ -98,7 +101,7 @@ class Locator:
 
         A top-level op is known exactly. One inside it is known by its line, and by its primitive if that is given.
         """
-        index = None if location[0] is None else self._indices.get(location[0])
+        index = self._indices.get(location[0])
         source = self.source(location)
         if index is not None and not self._ops[index].operator.bodies:
             return (index,)
@@ -119,30 +122,30 @@ class Locator:
     def _by_primitive(self) -> dict[str, list[tuple[OpId, Op]]]:
         found = defaultdict(list)
         for op_id, op in walk(self._ops):
-            found[op.call.primitive.name].append((op_id, op))
+            found[op.primitive].append((op_id, op))
         return found
 
     @functools.cached_property
     def _ids(self) -> dict[tuple[int | None, Source | None, str], OpId]:
-        """By top-level op (None for any), line and primitive (empty for any)."""
+        """Op ids by top-level op (None for any), line and primitive (empty for any)."""
         ids: dict[tuple[int | None, Source | None, str], OpId] = {}
         for op_id, op in walk(self._ops):
-            for key in itertools.product((op_id[0], None), (op.source,), (op.call.primitive.name, "")):
+            for key in itertools.product((op_id[0], None), (op.source,), (op.primitive, "")):
                 ids[key] = _enclosing(ids.get(key, op_id), op_id)
         return ids
 
 
 def _enclosing(first: OpId, second: OpId) -> OpId:
     """The innermost op that is or contains both; empty if there is none."""
-    shared = next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    shared = 0
+    while shared < min(len(first), len(second)) and first[shared] == second[shared]:
+        shared += 1
     # An id has an odd length, since a body's index is always followed by an op's.
     return first[: shared if shared % 2 else max(shared - 1, 0)]
 
 
 def _matching(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
-    # They differ only for two programs that lower alike, and then by ops that lower to nothing.
+    """The index pairs of the same ops. Programs that share an executable differ by ops that lower to nothing."""
     if list(old) == list(new):
         return [(index, index) for index in range(len(old))]
     blocks = difflib.SequenceMatcher(None, old, new).get_matching_blocks()

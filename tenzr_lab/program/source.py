@@ -38,7 +38,7 @@ def innermost(traceback: sources.Traceback, file: str | None = None, *, inside_t
 
 @functools.lru_cache(maxsize=1024)
 def _function(qualified: str, name: str) -> str:
-    """A lambda or a comprehension goes by the function around it."""
+    """The name to show for a function. A lambda or a comprehension takes the name of the function around it."""
     return next((part for part in qualified.split(".")[::-1] if not part.startswith("<")), name)
 
 
@@ -55,14 +55,14 @@ def current_line(file: str) -> int | None:
 
 
 class Place(NamedTuple):
-    """Where an op was bound. All but these two fields is looked up only on demand, since that takes time."""
+    """Where an op was bound. Its line and name stack are looked up only on demand, since that takes time."""
 
     stack: sources.Traceback
     info: sources.SourceInfo
 
     @property
     def traceback(self) -> sources.Traceback:
-        """Where JAX says that it came from, which for an op of a backward pass is the forward op."""
+        """The traceback that JAX gives the op. For an op of a backward pass, that is the forward op's."""
         return self.info.traceback or self.stack
 
     @property

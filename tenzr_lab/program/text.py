@@ -59,7 +59,7 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 def labels(inputs: Sequence[Value], ops: Sequence[Op]) -> dict[Value, str]:
-    """A different name for each value."""
+    """A distinct name for each value."""
     values = [*inputs, *(value for op in ops for value in op.outputs)]
     return dict(zip(values, distinct([value.name for value in values]), strict=True))
 
@@ -111,7 +111,7 @@ def attributes(op: Op) -> dict[str, str]:
     if params.get("unroll") == 1:
         del params["unroll"]
     return {
-        name: clip(_plain(value), 60)
+        name: clip(_parameter_text(value), 60)
         for name, value in params.items()
         if name not in _UNSHOWN and not _is_blank(value) and not jaxprs.nested({name: value})
     }
@@ -121,12 +121,12 @@ def _is_blank(value: Any) -> bool:
     return value is None or value is False or (type(value) in (tuple, list) and all(map(_is_blank, value)))
 
 
-def _plain(value: Any) -> str:
+def _parameter_text(value: Any) -> str:
     if hasattr(value, "_fields") and "__str__" not in vars(type(value)):
         fields = zip(value._fields, value, strict=True)
-        return f"({', '.join(f'{name}={_plain(item)}' for name, item in fields if not _is_blank(item))})"
+        return f"({', '.join(f'{name}={_parameter_text(item)}' for name, item in fields if not _is_blank(item))})"
     if type(value) in (tuple, list):
-        return f"[{','.join(map(_plain, value))}]"
+        return f"[{','.join(map(_parameter_text, value))}]"
     if isinstance(value, enum.Enum):
         return value.name.lower()
     if isinstance(value, np.dtype):
@@ -138,7 +138,7 @@ def _plain(value: Any) -> str:
 
 
 def devices(sharding: Any) -> str:
-    """`cpu:0`, or the devices of a mesh in its order."""
+    """A sharding's devices as text, such as `cpu:0`. Those of a mesh are in the mesh's order."""
     if isinstance(sharding, Format):
         return devices(sharding.sharding)
     mesh = getattr(sharding, "mesh", None)
@@ -151,6 +151,7 @@ def devices(sharding: Any) -> str:
 
 
 def commitment(placement: Any | None) -> str:
+    """A placement as text, such as `committed to cpu:0`."""
     if placement is None:
         return "uncommitted"
     if isinstance(placement, Format):

@@ -7,8 +7,10 @@ import pytest
 from jax import lax
 
 import tenzr_lab as tz
-from tenzr_lab.analysis.numerics import dependence, ops, origin, parting, wraps
+from tenzr_lab.analysis.numerics import dependence, ops, parting, windows, wraps
+from tenzr_lab.analysis.numerics.backward import BodyRun
 from tenzr_lab.analysis.numerics.budget import Budget
+from tenzr_lab.analysis.numerics.nan_search import NanSearch
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.program.evaluate import run
 from tests.support.shell import TRANSFORMER, kinds
@@ -309,7 +311,7 @@ def test_the_search_keeps_to_free_memory(nb, monkeypatch):
 def test_the_search_keeps_to_its_time():
     program, x = tz.trace(jnp.log, -jnp.ones(2)), -jnp.ones(2)
     with pytest.raises(StoppedShort, match="raise --budget"):
-        origin.NanSearch(Budget(seconds=0.0)).follow(program, [x], [np.ones(2, bool)], origin.BodyRun())
+        NanSearch(Budget(seconds=0.0)).follow(program, [x], [np.ones(2, bool)], BodyRun())
 
 
 def test_a_finite_cell_is_not_evaluated_again(nb, monkeypatch):
@@ -357,7 +359,7 @@ def test_dependence_is_where_a_nan_would_get_through(function):
     mask.flat[np.random.default_rng(0).integers(mask.size, size=2)] = True
     poisoned = jax.vmap(function)(jnp.where(jnp.eye(24, dtype=bool).reshape(24, 2, 3, 4), jnp.nan, a))
     expected = (np.isnan(poisoned) & mask).reshape(24, -1).any(1).reshape(a.shape)
-    (reaching,) = origin.NanSearch(Budget()).follow(program, [a * jnp.nan], [mask], origin.BodyRun())
+    (reaching,) = NanSearch(Budget()).follow(program, [a * jnp.nan], [mask], BodyRun())
     assert np.array_equal(dependence.union(reaching, np.zeros(a.shape, bool)), expected)
 
 
@@ -365,3 +367,19 @@ def test_a_fill_of_nan_that_was_asked_for_gets_no_note(nb):
     assert not nb.tenzr("y = x.at[11].get(mode='fill', fill_value=jnp.nan)").notes
     (note,) = nb.tenzr("y = x.at[11].get(mode='fill')").notes
     assert "out of bounds" in note.message
+
+
+@pytest.mark.parametrize(
+    ("cell", "says"),
+    [
+        ("y = jnp.log(big)", "log(-1) = NaN at index [70, 1]"),
+        ("y = holed * 2", "the input holed, which has 2 NaNs among 400 elements, the first at [70, 1]"),
+        ("y = (big * -3e4).astype('int16') * 2", "comes from an integer overflow"),
+    ],
+)
+def test_a_search_by_rows_gives_the_indices_and_counts_of_the_whole_array(nb, monkeypatch, cell, says):
+    nb.run("big = jnp.ones((100, 4)).at[70, 1].set(-1)\nholed = big.at[jnp.array([70, 99]), 1].set(jnp.nan)")
+    whole = only(nb.tenzr(cell)).message
+    monkeypatch.setattr(windows, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(windows, "_ELEMENTS", 64)
+    assert says in whole and only(nb.tenzr(cell)).message == whole

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import tenzr_lab as tz
-from tenzr_lab.program.evaluate import can_descend, descend, evaluate, run
+from tenzr_lab.program.evaluate import evaluate, run
 from tenzr_lab.program.ir import op_at, walk
 
 X = np.arange(1.0, 4.0, dtype=np.float32)
@@ -29,24 +29,23 @@ def sine(x):
     return jnp.sin(x)
 
 
-def shifted_cosine(x):
-    return jnp.cos(x) + TABLE
-
-
-def test_a_hook_sees_every_op_under_its_id_eagerly_and_under_jit():
+def test_a_hook_replaces_an_op_eagerly_and_under_jit():
     program, seen = tz.trace(nested(sine), X), {}
 
     def hook(op_id, op, operands):
-        seen[op_id] = op.operator
-        if can_descend(op):
-            return descend(op_id, op, operands, hook)
-        return [shifted_cosine(*operands)] if op.name == "sin" else run(op_id, op, operands)
+        seen[op_id] = op
+        return [jnp.sin(operands[0] + TABLE)] if op.name == "sin" else run(op_id, op, operands)
 
-    expected = jax.jit(nested(shifted_cosine))(X)
+    expected = jax.jit(nested(sine))(X + TABLE)
     np.testing.assert_allclose(evaluate(program, [X], hook)[0], expected, rtol=1e-4)
-    assert seen == {op_id: op.operator for op_id, op in walk(program.ops)}
-    assert all(op_at(program.ops, op_id).operator is operator for op_id, operator in seen.items())
+    assert seen == {(index,): op for index, op in enumerate(program.ops)}
     np.testing.assert_allclose(jax.jit(lambda x: evaluate(program, [x], hook))(X)[0], expected, rtol=1e-4)
+
+
+def test_an_op_is_found_by_its_id_in_each_kind_of_body():
+    program = tz.trace(nested(sine), X)
+    assert all(op_at(program.ops, op_id).operator is op.operator for op_id, op in walk(program.ops))
+    assert sum(op.name == "sin" for _, op in walk(program.ops)) == 6
 
 
 def test_evaluating_donates_nothing_and_repeats_no_effect():

@@ -1,7 +1,8 @@
-"""The quick comparison of two results, element by element. `numerics/rounding.py` judges what it leaves open.
+"""The quick comparison of two results, element by element. `rounding.py` judges the elements that are not close.
 
-An element is close if half of its digits are the same on both sides. No element is measured against the array's
-largest, since one mask of `finfo.min` would then hide every error.
+An element is close if half of its digits are the same on both sides. NaN and infinities must be in the same places,
+and integers must be equal. No element is measured against the array's largest, since one mask of `finfo.min` would
+then hide every error.
 """
 
 import dataclasses
@@ -18,8 +19,9 @@ from tenzr_lab.compat import arrays
 from tenzr_lab.timing.rerun import Replayer
 
 _CHUNK = 2**20  # Elements at a time, so that comparing a large array takes little memory.
-_SAMPLE = 2**10
-_MANY, _SMALL = 8, 2**10  # Arrays, and elements of one. For those, each NumPy call costs more than its work.
+_SAMPLE = 2**10  # Elements that are enough to tell an array's typical size.
+# So many arrays of up to so many elements are compared in one pass, since each NumPy call costs more than its work.
+_MANY, _SMALL = 8, 2**10
 # Where terms cancel, an element is near zero and has few digits on either side. Such an element may be off by as much
 # as the smallest twentieth of the differing elements may, or by some roundings of a typical element.
 _SMALL_SHARE, _ROUNDINGS = 0.05, 16
@@ -32,11 +34,11 @@ class Difference:
     """How the second of two arrays differs from the first."""
 
     largest: float = 0.0
-    """Infinite if the shapes differ, or NaN or infinity are in different places."""
+    """The largest absolute difference. Infinite if the shapes differ, or NaN or infinity are in different places."""
     relative: float = 0.0
     """The largest difference of any element, as a share of that element."""
     apart: int = 0
-    """How many elements are not close, without those that are only near zero."""
+    """How many elements are not close, not counting those in `near_zero`."""
     near_zero: int = 0
     """How many elements are not close, but differ by no more than the rounding of the array's other elements."""
     is_finite: bool = True
@@ -46,7 +48,10 @@ class Difference:
 
     @property
     def agrees(self) -> bool:
-        """Enough for one program, compiled and not. Two programs must be `is_close`, or be held against float64."""
+        """Whether the arrays are close, apart from elements near zero.
+
+        That is enough for one program, compiled and not. Two programs must be `is_close`, or be held against float64.
+        """
         return not self.apart
 
     @property
@@ -56,7 +61,7 @@ class Difference:
 
 _OTHER_SHAPE = Difference(math.inf, math.inf, apart=1)
 _SAME = Difference()
-_NONE = np.empty(0, int)
+_NO_INDICES = np.empty(0, int)
 
 
 def compare(first: Sequence[Any], second: Sequence[Any]) -> list[Difference]:
@@ -65,7 +70,7 @@ def compare(first: Sequence[Any], second: Sequence[Any]) -> list[Difference]:
 
 
 def _close_pairs(first: Sequence[Any], second: Sequence[Any]) -> dict[int, Difference]:
-    """By index, the small float32 arrays that are finite and close. One pass takes them all, since most are."""
+    """The differences of the small float32 arrays that are finite and close, by index, all found in one pass."""
     indices, sides = [], (list[np.ndarray](), list[np.ndarray]())
     for index, (a, b) in enumerate(zip(first, second, strict=True)):
         if arrays.is_on_one_cpu(a) and arrays.is_on_one_cpu(b) and a.aval is b.aval and _is_small_float32(a.aval):
@@ -129,7 +134,7 @@ def has(test: Callable[[np.ndarray], np.ndarray], array: Any) -> bool:
 
 
 def not_close(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The flat indices of the elements that are not close, with those near zero."""
+    """The flat indices of the elements that are not close, including those near zero."""
     with np.errstate(all="ignore"):
         return _scan(first.reshape(-1), second.reshape(-1), epsilon(first.dtype, second.dtype))[3]
 
@@ -158,7 +163,7 @@ def _gaps(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
     if not a.dtype == b.dtype == np.float32:
         a, b = widened(a), widened(b)
     gaps = np.abs(a - b)
-    if math.isfinite(gaps.max()):  # Only if all the elements are.
+    if math.isfinite(gaps.max()):  # Then every element of both arrays is finite.
         return gaps, gaps / np.maximum(np.abs(a), np.finfo(gaps.dtype).smallest_subnormal), True
     is_finite = np.isfinite(a) & np.isfinite(b)
     is_same = _is_same(a.real, b.real) & (_is_same(a.imag, b.imag) if np.iscomplexobj(a - b) else True)
@@ -179,7 +184,7 @@ def _scan(a: np.ndarray, b: np.ndarray, eps: float) -> tuple[float, float, bool,
         relative = max(relative, worst)
         if worst > math.sqrt(eps):
             found.append(start + np.flatnonzero(shares > math.sqrt(eps)))
-    return largest, relative, is_finite, np.concatenate(found) if found else _NONE
+    return largest, relative, is_finite, np.concatenate(found) if found else _NO_INDICES
 
 
 def _is_near_zero(a: np.ndarray, b: np.ndarray, suspects: np.ndarray, eps: float, is_first_right: bool) -> np.ndarray:
@@ -215,7 +220,7 @@ def _sample_points() -> np.ndarray:
 
 
 def read(array: Any) -> np.ndarray:
-    """The data of an array that the user keeps. JAX stores a host copy on an array that it has had to copy to read."""
+    """An array's data on the host. An array that the user keeps is left without a host copy attached to it."""
     if arrays.is_on_one_cpu(array):
         return np.asarray(array.block_until_ready())
     if not arrays.is_device_array(array) or not array.is_fully_addressable:
@@ -223,22 +228,9 @@ def read(array: Any) -> np.ndarray:
     return arrays.peek(array)
 
 
-def eager_results(record: Record) -> Sequence[Any]:
-    """The eager result for each output. Those that are gone come from a replay, which makes the same calls."""
-    if record.outputs and not any(map(_is_gone, record.outputs)):
-        return record.outputs
-    replayed = replayer(record).run()
-    kept = record.outputs or [None] * len(replayed)
-    return [new if _is_gone(old) else old for old, new in zip(kept, replayed, strict=True)]
-
-
 def replayer(record: Record, *, caps_loops: bool = False) -> Replayer:
-    """Its `while` loops are capped unless the user's code has made these very calls."""
+    """A `Replayer` of a record's calls. It caps `while` loops unless the user's code has made these very calls."""
     replay = record.replay
     assert replay is not None
     caps_loops = caps_loops or replay.is_traced or not record.has_run
     return Replayer(replay.inputs, replay.steps, replay.results, caps_loops=caps_loops)
-
-
-def _is_gone(result: Any) -> bool:
-    return result is None or arrays.is_deleted(result)

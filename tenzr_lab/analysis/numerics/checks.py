@@ -1,6 +1,4 @@
-"""What a run asks of this package: the verdict, and a sweep's error."""
-
-from __future__ import annotations
+"""The checks that a run asks this package for, each with its budget of time and memory."""
 
 import dataclasses
 import functools
@@ -12,8 +10,7 @@ import jax
 import numpy as np
 
 from tenzr_lab.analysis.costs import counts
-from tenzr_lab.analysis.explorer import fusion
-from tenzr_lab.analysis.numerics import agreement, digits, float64, ops, rounding, steps, verdict
+from tenzr_lab.analysis.numerics import agreement, dataflow, faults, float64, ops, rounding, steps, verdict
 from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.verdict import Verdict
@@ -24,33 +21,48 @@ from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note
-from tenzr_lab.program.ir import Op
 from tenzr_lab.program.program import Program
 
-# Without `--budget`. A search that nobody asked for is the shorter.
+# The time for an evaluation that has no deadline and no `--budget`: a search for a fault, or one that a flag asks for.
 _SEARCH_SECONDS, _ASKED_SECONDS = 10.0, 30.0
-_LEAST_SECONDS = 1.0
-_COMPILE_SECONDS = 60.0
+_LEAST_SECONDS = 1.0  # A `--budget` of milliseconds is meant for timing, and would stop every search.
+_COMPILE_SECONDS = 60.0  # On top of that time, since each distinct op compiles the first time that it runs alone.
 
 
 def spare_memory(device: str | None, limits: Limits) -> float:
-    """The bytes that the workbench may take on a kind of device, by default JAX's own. The limits are the host's."""
+    """The bytes that the workbench may take on a kind of device, by default JAX's own. `limits` bound only the host."""
     is_host = device.endswith("cpu") if device else jax.default_backend() == "cpu"
     return min(counts.available_memory(device) / 2, limits.bytes_left() if is_host else math.inf)
 
 
 def _budget(asked: float | None, default: float, device: str | None = None, limits: Limits | None = None) -> Budget:
-    seconds, own = default if asked is None else max(asked, _LEAST_SECONDS), limits or Limits()
-    seconds = max(seconds, own.seconds) if math.isfinite(own.seconds) else seconds
-    return Budget(
-        seconds, max(seconds, _COMPILE_SECONDS), lambda: min(spare_memory(each, own) for each in (None, device)), own
-    )
+    """The report's deadline if `limits` has one. Otherwise the seconds that were asked for, or else the default."""
+    limits = limits or Limits()
+    seconds = default if asked is None else max(asked, _LEAST_SECONDS)
+    if math.isfinite(limits.seconds):
+        seconds = limits.seconds
+    spare_bytes = functools.cache(lambda: min(spare_memory(each, limits) for each in (None, device)))
+    return Budget(seconds, max(seconds, _COMPILE_SECONDS), spare_bytes, limits)
 
 
 def budget_when_asked(part: Part, values: Values) -> Budget:
     """The budget of an evaluation that a flag asked for."""
     device = None if part.executable is None else part.executable.compiled.device
     return _budget(values.budget if values.has_budget else None, _ASKED_SECONDS, device)
+
+
+def _kept_outputs(record: Record) -> list[Any]:
+    """The code's own outputs, with None for each that is gone."""
+    return [None if arrays.is_deleted(data) else data for data in record.outputs]
+
+
+def eager_results(record: Record) -> list[Any]:
+    """The eager result for each output. Those that are gone come from a replay, which makes the same calls."""
+    kept = _kept_outputs(record)
+    if kept and all(data is not None for data in kept):
+        return kept
+    replayed = agreement.replayer(record).run()
+    return [new if old is None else old for old, new in zip(kept or replayed, replayed, strict=True)]
 
 
 def compare(
@@ -69,29 +81,21 @@ def compare(
     Without results, or if the code ran this very executable, only the code's own results are checked.
     """
     assert part.executable is not None
-    label, kernels = " ".join(part.choice.label).strip(), functools.cache(lambda: fusion.analyse(part).kernels)
-
-    def kernel_of(op: Op) -> str | None:
-        near = [kernel for kernel in kernels() if op.source in kernel.sources] if part.hlo else []
-        named = [kernel for kernel in near if op.name in kernel.ops] or (near if len(near) == 1 else [])
-        return named[0].name if named else None
-
     is_own = part.executable.compiled.borrowed_at is not None and record.has_run
     if record.whole is not None:
         record, compiled, op_by_op = record.whole, None, False
-    kept = [None if data is None or arrays.is_deleted(data) else data for data in record.outputs]
+    kept = _kept_outputs(record)
     if compiled is None:
         eager = results = kept
         op_by_op &= is_own and all(data is not None for data in kept)
     elif is_own:
         eager = results = [new if old is None else old for old, new in zip(kept, compiled, strict=True)]
     else:
-        eager, results = list(agreement.eager_results(record)), list(compiled)
+        eager, results = eager_results(record), list(compiled)
     found = Verdict(True, 0.0)
-    if record.program is not None:
+    if (program := record.program) is not None:
         op_by_op, search = op_by_op and not record.is_explained, search and not record.is_explained
-        sides, other = (record.inputs, eager, results), "" if label == "xla" else label
-        both = verdict.Comparison(record.program, part.file, *sides, seconds, other, kernel_of, record.is_stale)
+        both = verdict.Comparison(program, part.file, record.inputs, eager, part, results, seconds, record.is_stale)
         default, device = _ASKED_SECONDS if op_by_op else _SEARCH_SECONDS, part.executable.compiled.device
         found = verdict.judge(both, _budget(budget, default, device, limits), op_by_op=op_by_op, search=search)
     if eager is results and not found.is_op_by_op:
@@ -105,8 +109,7 @@ def first_bad_step(
 ) -> Note | None:
     """The note on where a loop first made a NaN or an infinity, out of the calls that a watch kept."""
     under = settings.current() if record.program is None else record.program.settings
-    default = _SEARCH_SECONDS if math.isfinite(limits.seconds) else _ASKED_SECONDS
-    return steps.note_on(calls, under, file, _budget(budget, default, None, limits))
+    return steps.note_on(calls, under, file, _budget(budget, _ASKED_SECONDS, None, limits))
 
 
 def verdict_of(part: Part) -> Verdict | None:
@@ -117,49 +120,40 @@ def unsearched(record: Record, file: str, why: str) -> list[Note]:
     """The note on outputs that are not finite, for a program that is not run again."""
     if record.program is None or record.spans_processes:
         return []
-    outputs = [None if data is None or arrays.is_deleted(data) else data for data in record.outputs]
     with settings.without_recording():
-        return verdict.unsearched(record.program, record.inputs, outputs, file, why)
+        return faults.not_searched(faults.Evaluated(record.program, file, record.inputs, _kept_outputs(record)), why)
 
 
-def worse(
-    program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any, Any]], seconds: float | None = None
-) -> list[int]:
+def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any, Any]]) -> list[int]:
     """`rounding.worse`, for results that were computed some other way than by the executable. Raises `StoppedShort`."""
-    with (budget := _budget(seconds, _ASKED_SECONDS)).running():
+    with (budget := _budget(None, _ASKED_SECONDS)).running():
         if pairs:
-            program = verdict.repeatable(program, inputs, 0.0, budget)
+            program = verdict.repeatable(program, inputs, budget)
         return rounding.worse(program, inputs, pairs, budget)
 
 
-def agrees_with_cell(part: Part, values: Values, results: Sequence[Any]) -> bool | None:
-    """Whether other results agree with the cell's, by the rule of the verdict. None if that cannot be decided."""
-    pairs = enumerate(zip(agreement.eager_results(values.record), results, strict=True))
-    apart = {index: pair for index, pair in pairs if not agreement.difference(*pair).agrees}
-    try:
-        return not worse(part.program, values.record.inputs, apart)
-    except StoppedShort:
-        return None
-
-
 def float64_error(record: Record, results: Sequence[Any], unrounded: Sequence[Any]) -> float:
-    """The largest relative error of any output. An input that one of `unrounded` rounds to is taken from that."""
+    """The largest relative error of any output against float64. NaN if that cannot be computed.
+
+    An input that is the rounded form of an array in `unrounded` is replaced by that array, so its rounding counts.
+    """
     program = record.program
     assert program is not None
     inputs = [next((wide for wide in unrounded if _rounds_to(wide, data)), data) for data in record.inputs]
     try:
         with (budget := _budget(None, _SEARCH_SECONDS)).running():
-            program = verdict.repeatable(program, record.inputs, 0.0, budget)
-            budget.check_memory(4 * ops.working_bytes(program) + 4 * sum(value.nbytes for value in program.inputs))
+            program = verdict.repeatable(program, record.inputs, budget)
+            budget.check_memory(4 * dataflow.working_bytes(program) + 4 * sum(value.nbytes for value in program.inputs))
             exact = float64.Widener(budget).results(program, inputs)
     except StoppedShort:
         return math.nan
     compared = zip(program.outputs, results, exact, strict=True)
-    errors = [digits.error_of(got, want, value.dtype) for value, got, want in compared if ops.is_float(value)]
+    errors = [float64.error_of(got, want, value.dtype) for value, got, want in compared if ops.is_float(value)]
     return max((error.relative for error in errors if not error.is_only_rounding), default=math.nan)
 
 
 def _rounds_to(wide: Any, data: Any) -> bool:
+    """Whether `data` is `wide` rounded to a narrower dtype."""
     if any(ops.kind_of(getattr(side, "dtype", None)) != "float" for side in (wide, data)):
         return False
     with np.errstate(all="ignore"):

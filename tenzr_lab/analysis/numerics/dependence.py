@@ -1,28 +1,29 @@
-"""Which elements of an op's operands some elements of its results were computed from.
+"""Which elements of an op's operands were used to compute given elements of its results.
 
 A mask is a NumPy array of bools in its value's shape, or None for no element.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cachetools
 import jax
 import numpy as np
 
+from tenzr_lab import memos
 from tenzr_lab.analysis.numerics import ops
 from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.program.ir import Op
 
 Mask = np.ndarray | None
 
-# Ops that are linear in each of their leading operands, and how many of those there are. The rest are indices.
+# Ops that are linear in each of their leading operands, and how many those are (None for all). The rest are indices.
 _LINEAR: dict[str, int | None] = {
     **dict.fromkeys((*ops.REARRANGING, "pad", "slice", "cumsum", "reduce_window_sum")),
     **{"conv_general_dilated": None, "dynamic_slice": 1, "gather": 1, "dynamic_update_slice": 2},
 }
 _SCATTERS = ("scatter", "scatter-add", "scatter_add")
+
+_pull_backs = memos.Table[Callable[..., Any]](256)
 
 
 def union(first: Mask, second: Mask) -> Mask:
@@ -40,9 +41,13 @@ def everything(shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(True, shape)
 
 
+def first_index(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+
+
 def of_operands(op: Op, operands: Sequence[Any], masks: Sequence[Mask]) -> list[Mask]:
-    """For each operand, the elements behind the masked results. Of an op that is not known, that is all of them."""
-    name, shapes, mask = ops.primitive(op), [atom.aval.shape for atom in op.inputs], masks[0]
+    """For each operand, the elements behind the masked results. For an unknown op, that is all of them."""
+    name, shapes, mask = op.primitive, [atom.aval.shape for atom in op.inputs], masks[0]
     if name == "select_n" and mask is not None:
         which = read(operands[0])
         chosen = [mask, *(mask & (which == case) for case in range(len(operands) - 1))]
@@ -77,6 +82,7 @@ def _collapsed(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _of_product(op: Op, mask: np.ndarray) -> list[Mask]:
+    """The masks of a `dot_general`'s operands: the whole rows and columns behind the masked results."""
     contracted, batch = op.call.params["dimension_numbers"]
     found: list[Mask] = []
     start = len(batch[0])
@@ -90,13 +96,8 @@ def _of_product(op: Op, mask: np.ndarray) -> list[Mask]:
     return found
 
 
-def _key(op: Op, data: tuple[int, ...]) -> object:
-    return op.operator.digest, data, *(atom.aval.shape for atom in op.inputs)
-
-
-@cachetools.cached(cachetools.LRUCache(256), _key, threading.Lock())
 def _transposed(op: Op, data: tuple[int, ...]) -> Callable[..., Any]:
-    """JAX's own derivative of an op knows where each element came from."""
+    """JAX's derivative of an op for the operands at `data`. It takes each result's weight back to its source."""
 
     def pull_back(indices: dict[int, Any], weights: list[Any]) -> Any:
         def apply(*values: Any) -> list[Any]:
@@ -106,4 +107,5 @@ def _transposed(op: Op, data: tuple[int, ...]) -> Callable[..., Any]:
         ones = [jax.numpy.ones(op.inputs[position].aval.shape, np.float32) for position in data]
         return jax.vjp(apply, *ones)[1](weights)
 
-    return jax.jit(pull_back)
+    key = op.operator.digest, data, *(atom.aval.shape for atom in op.inputs)
+    return _pull_backs.setdefault(key, jax.jit(pull_back))

@@ -19,22 +19,22 @@ from tenzr_lab.compat import arrays, settings
 from tenzr_lab.introspect import names, objects
 from tenzr_lab.notes import Note, Wording
 
-ENDS_BADLY = Wording(
-    "numerics",
-    "the cell ends with NaN or infinity in {names}. {known}. {next}",
-)
+ENDS_BADLY = Wording("numerics", "the cell ends with NaN or infinity in {names}. {known}. {next}")
 _ADD_THE_FLAG = "Run it from a finite state with --show numerics, which checks every step and names the first bad op"
 _NO_STEP = (
     "No call in the loop made that from finite values, so look at what the cell starts with, and at its NumPy code"
 )
-_MAX_VALUES = 10_000
-_LONG = 32
+_MAX_VALUES = 10_000  # The most values that are looked at, so that a huge container costs little.
+_LONG = 32  # A longer list is taken for a history, and only its last entry is opened.
 _ARRAYS = (np.ndarray, arrays.TypedArray, *arrays.DEVICE_ARRAYS)
 _AND_LATER = " and, after finite values,"
 
 
 def not_finite(record: Record, text: str, variables: Mapping[str, Any], before: names.Names) -> list[str]:
-    """The paths of what the code left that is not finite, unless it was all recorded. `before` knows its inputs."""
+    """The paths of the values that the code left with NaN or infinity. Empty if the code was all recorded.
+
+    `before` has the arrays that were there before the code ran, which are not its fault.
+    """
     if (program := record.program) is None or not any(note.kind in ("loop", "limit") for note in record.notes):
         return []
     given = {value.name: data for value, data in zip(program.inputs, record.inputs, strict=True)}
@@ -59,7 +59,7 @@ def not_finite(record: Record, text: str, variables: Mapping[str, Any], before: 
         if not has(np.isnan, data) or (_looks_padded(data, _floats(given.get(path))) and may_pad()):
             return False
         is_temporary = path in made and path not in given  # The loop may go on to clean it.
-        return not is_temporary or bool(faults.to_explain(program, [data] * len(made), [made[path]]))
+        return not is_temporary or bool(faults.to_explain(program, {made[path]: data}))
 
     def expand(path: str, value: Any) -> Iterable[tuple[str, Any]]:
         if type(value) is list and (len(value) > _LONG or _is_short_history(value)):
@@ -69,11 +69,9 @@ def not_finite(record: Record, text: str, variables: Mapping[str, Any], before: 
                 return ()
             if len(value) > _LONG:
                 return [(f"{path}[{len(value) - 1}]", value[-1])]
-        return (
-            ()
-            if callable(value) and not hasattr(type(value), "__dataclass_fields__")
-            else objects.children(value, path, scalars=True)
-        )
+        if callable(value) and not hasattr(type(value), "__dataclass_fields__"):
+            return ()
+        return objects.children(value, path, scalars=True)
 
     with settings.without_recording():
         found = itertools.islice(objects.walk(names.mentioned(text, variables), expand, max_depth=8), _MAX_VALUES)
@@ -92,17 +90,20 @@ def _floats(value: Any) -> np.ndarray | None:
 
 
 def _is_short_history(items: list[Any]) -> bool:
-    """Whether it is a list of numbers, as of every tenth loss, and not one of bounds, such as `[0.0, math.inf]`."""
+    """Whether a list is a history of numbers, such as every tenth loss. Bounds such as `[0.0, math.inf]` are not."""
     return len(items) > 2 and all(type(item) is float or getattr(_floats(item), "ndim", 1) == 0 for item in items)
 
 
 def _is_named(value: Any) -> bool:
-    """Whether a value is the very object that `np.nan` or its kin names, so that nothing computed it."""
+    """Whether a value is `np.nan`, `math.inf` or the like itself, so that the user wrote it and nothing computed it."""
     return any(value is named for named in (np.nan, math.nan, np.inf, math.inf))
 
 
 def _looks_padded(data: np.ndarray, earlier: np.ndarray | None) -> bool:
-    """Whether an array is NaN padding, partly filled. `earlier` is what the recorded iteration was given."""
+    """Whether an array is NaN padding, partly filled. `earlier` is the array that the recorded iteration was given.
+
+    A computed NaN that happens to have the bits of `np.nan` is taken for padding too.
+    """
     nans = np.isnan(data)
     if nans.all() or np.isinf(data).any() or (earlier is not None and not np.isnan(earlier).any()):
         return False
@@ -111,7 +112,7 @@ def _looks_padded(data: np.ndarray, earlier: np.ndarray | None) -> bool:
 
 
 def _first_bad_entry(path: str, history: list[Any]) -> str:
-    """For a history that ends badly, such as a list of losses: where it first is not finite."""
+    """The path of the first entry that is not finite, for a history that ends badly. Otherwise empty."""
 
     def is_bad(index: int) -> bool:
         entry = history[index]
@@ -135,7 +136,7 @@ def _first_bad_entry(path: str, history: list[Any]) -> str:
 
 
 def with_step(found: Sequence[Note], ending: Sequence[str], step: Note) -> list[Note]:
-    """The notes, with that on the first bad step in place of those on the NaN of a later one."""
+    """The notes, with the note on the first bad step in place of those on a later step's NaN."""
     said = f". The cell ends with NaN or infinity in {units.listing(list(ending))}" if ending else ""
     others = (note for note in found if not faults.is_on_nan(note))
     return [dataclasses.replace(step, message=step.message + said), *others]
@@ -144,7 +145,7 @@ def with_step(found: Sequence[Note], ending: Sequence[str], step: Note) -> list[
 def with_note(
     found: Sequence[Note], ending: Sequence[str], verdict: Verdict | None, *, was_watched: bool
 ) -> list[Note]:
-    """The notes, with one on how the loop ended in place of any that takes a value that it carried for an input."""
+    """The notes, with one on how the loop ended. It replaces any that blames a carried value as an input."""
     cut = next((note for note in found if note.kind in ("loop", "limit")), None)
     what = "What was recorded"
     if cut is not None and "iteration" in cut.fields:
@@ -162,7 +163,6 @@ def with_note(
     elif inherited and not any(note.kind == "numerics" and "op" in note.fields for note in others):
         known = f"{what} is given NaN in {inherited[0].fields['name']}, so it begins earlier"
     else:
-        return others  # The search has had the step itself.
+        return others  # The search has found the origin in the recorded iteration.
     fields = {"names": units.listing(list(ending)), "known": known, "next": _NO_STEP if was_watched else _ADD_THE_FLAG}
-    note = ENDS_BADLY.at(None if cut is None else cut.line, **fields)
-    return [*others, note]
+    return [*others, ENDS_BADLY.at(None if cut is None else cut.line, **fields)]

@@ -9,31 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tenzr_lab.analysis.numerics import ops
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.compat import capping, control_flow
 from tenzr_lab.program.evaluate import Hook, capped, evaluate, run
 from tenzr_lab.program.ir import Body, Op, count_ops
 
 NEVER = 2**31 - 1
-"""A step that no loop reaches."""
+"""A step number that no loop reaches."""
 
 Watch = Callable[[Any, Any, list[Any], list[Any]], Any]
-"""Takes what it has seen so far, the step, and the body's inputs and results. Returns what it has seen now."""
+"""A function of its state so far, the step, and the body's inputs and results. It returns its new state."""
 
 
 @dataclasses.dataclass(frozen=True)
 class SearchedLoop:
-    """Either kind of loop. Its body takes `constants`, `carried` and a slice of each of `scanned`, in that order."""
+    """A `scan` or `while` loop. Its body takes `constants`, `carried` and a slice of each of `scanned`, in order."""
 
     op: Op
     body_index: int
     constants: range
-    """Like the next two, the positions among the op's operands."""
+    """The constants' positions among the op's operands. `carried` and `scanned` are positions too."""
     carried: range
     scanned: range
     length: int | None
-    """None for a `while` loop."""
+    """The number of steps, or None for a `while` loop."""
 
     @property
     def body(self) -> Body:
@@ -41,11 +40,11 @@ class SearchedLoop:
 
     @property
     def carry(self) -> slice:
-        """Where the carried values are among the body's inputs."""
+        """The positions of the carried values among the body's inputs."""
         return slice(len(self.constants), len(self.constants) + len(self.carried))
 
     def position(self, step: Any) -> Any:
-        """The index of the slice that a step takes, and the other way round."""
+        """The index of the slice that a step takes. Given a slice's index, it returns the step."""
         return self.op.call.params["length"] - 1 - step if self.op.call.params.get("reverse") else step
 
     def inputs_at(self, operands: Sequence[Any], step: Any, carry: Sequence[Any]) -> list[Any]:
@@ -53,7 +52,7 @@ class SearchedLoop:
         return [*(operands[i] for i in self.constants), *carry, *slices]
 
     def goes_on(self, operands: Sequence[Any], step: Any, carry: Sequence[Any], hook: Hook) -> Any:
-        """Whether there is such a step. Under `vmap`, a `while` loop has an answer for each member of the batch."""
+        """Whether the loop makes this step. Under `vmap`, a `while` loop answers for each member of the batch."""
         if self.length is not None:
             return step < self.length
         return evaluate(self.op.operator.bodies[0], [*operands[: self.constants.start], *carry], hook)[0]
@@ -82,7 +81,7 @@ class SearchedLoop:
 
 def loop_of(op: Op) -> SearchedLoop:
     count = len(op.inputs)
-    if ops.primitive(op) == "scan":
+    if op.primitive == "scan":
         constants, carried = control_flow.scan_layout(op.call, count)
         end = constants + carried
         return SearchedLoop(op, 0, range(constants), range(constants, end), range(end, count), op.call.params["length"])

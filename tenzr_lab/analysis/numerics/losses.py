@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis.numerics import agreement, checks, digits, faults, ops, updates, verdict
+from tenzr_lab.analysis.numerics import checks, digits, faults, ops, updates, verdict
 from tenzr_lab.analysis.numerics.digits import Digits, Output
 from tenzr_lab.analysis.numerics.updates import LostUpdate
 from tenzr_lab.analysis.part import Part, Values
@@ -49,11 +49,11 @@ def lost_digits(part: Part, values: Values) -> Digits:
     budget = checks.budget_when_asked(part, values)
     try:
         with settings.without_recording(), settings.applied(program.settings), budget.running():
-            program = verdict.repeatable(program, record.inputs, 2 * values.first_seconds, budget)
+            program = verdict.repeatable(program, record.inputs, budget, 2 * values.first_seconds)
             own = part.executable if record is values.record and not part.program.effects else None
             is_own = own is not None and own.compiled.borrowed_at is not None and record.is_iteration
             # The results of an iteration are gone, and a replay without donation would compile its call again.
-            outputs = own(*record.inputs) if own and is_own else agreement.eager_results(record)
+            outputs = own(*record.inputs) if own and is_own else checks.eager_results(record)
             found = digits.measure(program, _inputs(record, record.unrounded), outputs, budget)
             if record.is_iteration:
                 stuck = updates.in_a_loop(program, _inputs(record, record.ended_with), record.stretch.repeats, budget)
@@ -64,7 +64,7 @@ def lost_digits(part: Part, values: Values) -> Digits:
         return Digits(stopped=note.message, notes=(note,))
     spoilt: dict[object, list[Output]] = {}
     for output in sorted(found.outputs, key=lambda output: -output.error.relative):
-        # If there is no culprit, the loss comes only with compiling, and the verdict has the note on that.
+        # If there is no culprit, the loss appears only when compiled, and the verdict has the note on that.
         if output.is_spoilt and output.culprit is not None and output.culprit_lost >= 0.5:
             spoilt.setdefault(output.culprit.source, []).append(output)
     told = {output.name for group in spoilt.values() for output in group}
@@ -77,7 +77,7 @@ def lost_digits(part: Part, values: Values) -> Digits:
 
 
 def _inputs(record: Record, instead: Mapping[str, Any]) -> list[Any]:
-    """A record's inputs, with other data for some names."""
+    """A record's inputs, with the data in `instead` in place of those that it names."""
     assert record.program is not None
     usable = {name: data for name, data in instead.items() if not arrays.is_deleted(data)}
     return [usable.get(value.name, data) for value, data in zip(record.program.inputs, record.inputs, strict=True)]
@@ -96,11 +96,12 @@ def _update_lost(stuck: Sequence[LostUpdate], is_iteration: bool, file: str) -> 
 
 
 def _loss(outputs: Sequence[Output], file: str) -> Note:
+    """The note on the outputs that one line spoils. The first of them is the worst."""
     worst, others = outputs[0], [output.name for output in outputs[1:]]
     culprit = worst.culprit
     assert culprit is not None
-    name = ops.primitive(culprit.op)
-    how = _CANCELS if name in ("add", "add_any", "sub") else _SUMS if name in ops.SUMS else _MAGNIFIES
+    name = culprit.op.primitive
+    how = _CANCELS if name in ops.ADDITIONS else _SUMS if name in ops.SUMS else _MAGNIFIES
     rounds = f"over {culprit.steps:,} steps" if culprit.steps else "as the line runs again and again"
     said = f"{worst.name} has {worst.digits_right:.1f} of {worst.digits:.1f} digits right"
     fields = {
@@ -108,23 +109,27 @@ def _loss(outputs: Sequence[Output], file: str) -> Note:
         "lost": worst.culprit_lost,
         "where": faults.where(culprit.source, culprit.op),
         "how": (_PILES_UP if culprit.piles_up else how).format(rounds=rounds, op=culprit.op.name),
+        "names": [*dict.fromkeys(map(_input_name, worst.cut_inputs))],
     }
-    fields["names"] = [*dict.fromkeys(map(_input_name, worst.cut_inputs))]
     wording = CUT_ON_THE_WAY_IN if worst.cut_inputs else LOSES_DIGITS
     return faults.at(wording, culprit.source, culprit.outermost, file, op=culprit.op.name, **fields)
 
 
 def _input_name(name: str) -> str:
-    """An array that has no name is called `<line 3>`, or `<line 3 #2>`."""
+    """An input's name for a note. An array that has no name is called `<line 3>` or `<line 3 #2>` in the program."""
     return f"an array at {name[1:-1].partition(' #')[0]}" if name.startswith("<") else name or "a number"
 
 
 def to_frame(found: Digits | None, *, was_asked: bool) -> pd.DataFrame:
-    """Raises `TenzrError` if there are no figures."""
+    """The table of `report.numerics`. Raises `TenzrError` if there are no figures."""
     if found is None and was_asked:
         raise TenzrError("no program was run again, so no digits were counted; the first screen says why")
     if found is None:
         raise TenzrError('a report keeps no values to count digits with; add --show numerics, or show="numerics"')
     if found.stopped:
         raise TenzrError(found.stopped)
-    return found.to_frame()
+    import pandas as pd
+
+    worst_first = sorted(found.lines, key=lambda line: (-line.digits_lost, -line.error))
+    rows = [(w.source.text, w.digits_lost, w.error, w.op, w.source.function, w.source.line) for w in worst_first]
+    return pd.DataFrame(rows, columns=["source", "digits_lost", "error", "op", "function", "line"])

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tenzr_lab.analysis.numerics import checks, ops
+from tenzr_lab.analysis.numerics import agreement, checks, dataflow, ops
 from tenzr_lab.analysis.part import Part, Values
 from tenzr_lab.cache.lookup import Request, find_or_compile
 from tenzr_lab.compat import arrays, settings
@@ -26,7 +26,7 @@ _COLUMNS = ("op", "operands", "line", "hits", "misses", "compile_s")
 
 
 class OpLookup(NamedTuple):
-    """What the cache did for one op."""
+    """The cache's lookup of one op, or of the whole program if `op` is None."""
 
     op: Op | None
     key: str
@@ -78,8 +78,10 @@ def run_op_by_op(part: Part, values: Values) -> OpByOp:
     with settings.without_recording(), settings.applied(program.settings):
         agrees = None
         with contextlib.suppress(StoppedShort):
-            results = evaluate(ops.flattened(program), values.record.inputs, look_up_and_run)
-            agrees = checks.agrees_with_cell(part, values, results)
+            results = evaluate(dataflow.flattened(program), values.record.inputs, look_up_and_run)
+            pairs = enumerate(zip(checks.eager_results(values.record), results, strict=True))
+            apart = {index: pair for index, pair in pairs if not agreement.difference(*pair).agrees}
+            agrees = not checks.worse(program, values.record.inputs, apart)
     is_hit = part.cache.lookup.hit
     whole = OpLookup(None, part.cache.key, is_hit, 0.0 if is_hit else part.executable.compile_seconds)
     return OpByOp(lookups, agrees, whole)

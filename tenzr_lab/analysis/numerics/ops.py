@@ -1,4 +1,4 @@
-"""What kind of op an op is, as far as numerics go, and how to run one in other types."""
+"""Single ops: their kinds as far as numerics go, how to run one in other types, and how a note shows one."""
 
 import functools
 import itertools
@@ -12,10 +12,8 @@ import numpy as np
 from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.compat import arrays, control_flow, jaxprs, sources
 from tenzr_lab.introspect import bytecode
-from tenzr_lab.program.builder import Builder
 from tenzr_lab.program.evaluate import run
-from tenzr_lab.program.ir import Atom, Body, Constant, Op, OpId, all_ops, count_ops, needed_for
-from tenzr_lab.program.program import Program
+from tenzr_lab.program.ir import Atom, Constant, Op, OpId, all_ops
 
 
 def _names(text: str) -> frozenset[str]:
@@ -32,31 +30,28 @@ ELEMENTWISE = (BITWISE - {"bitcast_convert_type"}) | _names(
 )
 REDUCTIONS = _names("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin")
 REARRANGING = _names("broadcast_in_dim concatenate reshape rev split squeeze stack tile transpose unstack")
-"""These move elements, and lose none."""
+"""Primitives that move elements, and drop none."""
 MOVING = REARRANGING | _names(
     """convert_element_type copy device_put dynamic_slice dynamic_update_slice gather name optimization_barrier pad
     reshard scatter select_n sharding_constraint slice"""
 )
-"""These compute nothing."""
+"""Primitives that compute nothing."""
 EXACT = MOVING | _names(
     """abs argmax argmin ceil clamp cummax cummin eq floor ge gt is_finite le lt max min ne neg reduce_max reduce_min
     reduce_window_max reduce_window_min round sign sort top_k"""
 )
-"""These move, pick or compare elements, and round none."""
-SUMS = _names("add add_any sub reduce_sum cumsum dot_general conv_general_dilated reduce_window_sum scatter-add")
+"""Primitives that move, pick or compare elements, and round none."""
+ADDITIONS = _names("add add_any sub")
+SUMS = ADDITIONS | _names("reduce_sum cumsum dot_general conv_general_dilated reduce_window_sum scatter-add")
 _DRAWS = _names("random_bits random_gamma")
 LOOPS = _names("scan while")
 OPERATOR = "an operator"
 _TYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type", "out_dtype")
 
 
-def primitive(op: Op) -> str:
-    return op.call.primitive.name
-
-
 @functools.cache
 def kind_of(dtype: Any) -> str:
-    """`float` (also for complex numbers), `signed`, or `other`."""
+    """A dtype's kind: `float` (also for complex numbers), `signed`, or `other`."""
     if not isinstance(dtype, np.dtype):
         return "other"
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -94,17 +89,17 @@ def is_jitted(op: Op) -> bool:
 
 def is_random(op: Op) -> bool:
     """Whether an op is one of `jax.random`'s samplers."""
-    return op.is_call and not is_jitted(op) and any(primitive(inner) in _DRAWS for inner in all_ops([op]))
+    return op.is_call and not is_jitted(op) and any(inner.primitive in _DRAWS for inner in all_ops([op]))
 
 
 def has_only_arrays(op: Op) -> bool:
-    """An op that takes a ref may write to it, so it must run exactly once."""
+    """Whether an op has no ref or token. An op that takes a ref may write to it, so it must run exactly once."""
     return all(arrays.is_array_type(atom.aval) for atom in (*op.inputs, *op.outputs))
 
 
 def body_run_by(op: Op, operands: Sequence[Any]) -> tuple[int, list[int]] | None:
     """For a call, a branch or a linear solve: the index of the body that runs, and the positions of its operands."""
-    name, count = primitive(op), len(op.inputs)
+    name, count = op.primitive, len(op.inputs)
     if name in ("jit", "remat2"):
         return 0, list(range(count))
     if name == "cond":
@@ -118,12 +113,8 @@ def run_eagerly(op_id: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
     `jnp.mean` is two ops in a program, but eager JAX compiles it as one, and XLA then multiplies by the reciprocal of
     the count. That last bit can decide whether a variance by hand is negative.
     """
-    if (
-        primitive(op) == "div"
-        and isinstance(count := op.inputs[1], Constant)
-        and not count.aval.shape
-        and _is_in_mean(op)
-    ):
+    count = op.inputs[1] if op.primitive == "div" else None
+    if isinstance(count, Constant) and not count.aval.shape and _is_in_mean(op):
         return [_divider(float(np.asarray(count.data).real), count.aval.dtype)(operands[0])]
     return run(op_id, op, operands)
 
@@ -142,56 +133,23 @@ def _divider(count: float, dtype: Any) -> Callable[[Any], Any]:
 def run_retyped(op: Op, operands: Sequence[Any], retype: Callable[[Any], Any]) -> Sequence[Any]:
     """Run an op on operands of other dtypes. `retype` gives the new form of each dtype among its parameters."""
     params = dict(op.call.params)
-    if primitive(op).startswith("scatter") and op.operator.bodies:
+    if op.primitive.startswith("scatter") and op.operator.bodies:
         # A scatter traces its combining function again, if it is not given one.
         options = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
-        return [getattr(jax.lax, primitive(op).replace("-", "_"))(*operands, params["dimension_numbers"], **options)]
+        return [getattr(jax.lax, op.primitive.replace("-", "_"))(*operands, params["dimension_numbers"], **options)]
     params.update({name: retype(params[name]) for name in _TYPE_PARAMETERS if params.get(name) is not None})
     return op.call._replace(params=params).bind(operands)
 
 
-def flattened(function: Program | Body, *, opens_all: bool = False) -> Body:
-    """The same computation, with each jitted function and checkpoint opened. `opens_all` opens JAX's own too."""
-    builder = Builder()
-    atoms: dict[Atom, Atom] = {}
-    for op in function.ops:
-        inputs = tuple(atoms.get(atom, atom) for atom in op.inputs)
-        if (op.is_call if opens_all else is_jitted(op)) or primitive(op) == "remat2":
-            body = flattened(op.operator.bodies[0], opens_all=opens_all)
-            results = builder.inline(body, inputs, op.source, op.traceback, op.name_stack)
-            atoms.update(zip(op.outputs, results, strict=True))
-        else:
-            builder.ops.append(Op(op.operator, inputs, op.outputs, op.source, op.traceback, op.name_stack))
-    whole = Body("", function.inputs, tuple(builder.ops), (), "", 0)
-    return computing(whole, [atoms.get(atom, atom) for atom in function.results])
-
-
-def computing(function: Program | Body, results: Sequence[Atom]) -> Body:
-    """The part of a function that these of its values need."""
-    # What reads a ref needs the writes before it, though it takes none of their results.
-    ops = tuple(needed_for(results, function.ops)) if all(map(has_only_arrays, function.ops)) else function.ops
-    return Body("", function.inputs, ops, tuple(results), "", count_ops(ops))
-
-
-def working_bytes(function: Program | Body) -> int:
-    """The size of its largest op, operands and results together."""
-    sizes = (
-        sum(arrays.nbytes(atom.aval) for atom in (*op.inputs, *op.outputs))
-        for op in all_ops(function.ops)
-        if has_only_arrays(op)
-    )
-    return max(sizes, default=0)
-
-
 def function_called(op: Op) -> str:
-    """The function that the user's line calls to get an op, such as `log` or `xlogy`; `OPERATOR`; or "" if unknown."""
+    """The function that the user's line calls to get an op, such as `xlogy`. Else `OPERATOR`, or empty if unknown."""
     calls = [] if op.traceback is None else sources.user_calls(op.traceback)
     name = bytecode.function_called(*calls[0]) if calls else ""
     return OPERATOR if name is None else name
 
 
 def names_its_fill(op: Op) -> bool:
-    """Whether its line asks for a fill value. JAX's default is NaN too, so the op itself does not tell."""
+    """Whether an op's line asks for a fill value. JAX's default is NaN too, so the op itself does not tell."""
     return op.source is not None and "fill_value" in op.source.text
 
 
@@ -199,18 +157,18 @@ def number(value: Any, digits: int = 4) -> str:
     """One element, as a note shows it."""
     if kind_of(np.asarray(value).dtype) != "float":
         return str(value)
-    return (
-        f"{complex(value):.{digits}g}" if np.iscomplexobj(value) else f"{float(value):.{digits}g}".replace("nan", "NaN")
-    )
+    if np.iscomplexobj(value):
+        return f"{complex(value):.{digits}g}"
+    return f"{float(value):.{digits}g}".replace("nan", "NaN")
 
 
 def element(data: Any, shape: tuple[int, ...], index: tuple[Any, ...]) -> Any:
-    """What an operand of an elementwise op gives to one index of its result."""
+    """The element that an operand of an elementwise op gives to one index of its result."""
     return np.broadcast_to(read(data), shape)[index]
 
 
 def equation(op: Op, operands: Sequence[Any], result: Any, digits: int = 4) -> str:
-    """`div(0.5, 0) = inf`."""
+    """An elementwise op at one index as text, such as `div(0.5, 0) = inf`."""
     name, shown = op.name.removesuffix("_any"), [number(operand, digits) for operand in operands]
     if name == "integer_pow":
         name, shown = "pow", [*shown, str(op.call.params["y"])]

@@ -4,33 +4,74 @@ Returning an op's result from the whole program would change what is fused. So t
 and compiled, and the cut is moved by bisection.
 """
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from tenzr_lab.analysis.numerics import agreement, ops
+from tenzr_lab.analysis.numerics import agreement, dataflow, faults, ops
 from tenzr_lab.analysis.numerics.agreement import read
+from tenzr_lab.analysis.numerics.backward import Fault
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.compat import capping
-from tenzr_lab.program.evaluate import evaluate, stage
-from tenzr_lab.program.ir import Atom, Body, Op, OpId
+from tenzr_lab.errors import StoppedShort
+from tenzr_lab.notes import Note, Wording
+from tenzr_lab.program.evaluate import evaluate
+from tenzr_lab.program.ir import Atom, Body, Op, OpId, op_at
 from tenzr_lab.program.program import Program
 
-_ALL_DIGITS = 9
+ONLY_COMPILED = Wording("numerics", "{outputs} only when compiled, and not op by op. {cause}")
+USUAL_CAUSE = (
+    "The compiler fuses and reorders arithmetic, and may skip the rounding of a product; "
+    "avoid cancellation and overflow, or use a wider dtype"
+)
+_ALL_DIGITS = 9  # Enough to tell any two float32 numbers apart.
+
+KernelOf = Callable[[Op], str | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Parting:
+    """The first op whose compiled result differs from its result op by op."""
+
     op: Op
     compiled: str
-    """What it computed at the index where the two differ most, as in `sqrt(-3.7e-09) = NaN`."""
+    """The op's equation at the index where the two differ most, such as `sqrt(-3.7e-09) = NaN`."""
     op_by_op: str
     origin: Op | None
     """The op that made an operand, if that differs already."""
+
+    def describe(self, kernel_of: KernelOf, steps: Sequence[tuple[str, int]] = ()) -> str:
+        op, kernel = self.op, kernel_of(self.op)
+        said = f"They part at {faults.where(op.source, op, steps)}: {self.compiled} "
+        said += f"{'compiled' if kernel is None else f'in the kernel {kernel}'}, but {self.op_by_op} op by op"
+        if (before := self.origin) is not None:
+            line = "" if before.source in (None, op.source) else f" of {before.source}"
+            said += f"; the operand comes from the {before.name}{line}"
+        return f"{said}. {USUAL_CAUSE}"
+
+
+def only_compiled(
+    run: faults.Evaluated, group: Sequence[int], fault: Fault, budget: Budget, kernel_of: KernelOf = lambda _: None
+) -> Note:
+    """The note on a group of outputs whose NaN or infinity is not there when the program runs op by op."""
+    program, place, said = run.program, fault.place, run.describe(group)
+    around = op_at(program.ops, place.op_id[:-1]) if place.op_id else run.maker_of(group[0])
+    outermost = program.ops[place.op_id[0]] if place.op_id else around
+    assert around is not None and outermost is not None
+    parted = None
+    with contextlib.suppress(StoppedShort):
+        parted = locate(fault.function, fault.operands, fault.result, budget)
+    if parted is None:
+        cause = f"It comes out of {faults.where(around.source, around, place.steps)}. {USUAL_CAUSE}"
+        return faults.at(ONLY_COMPILED, around.source, outermost, run.file, outputs=said, cause=cause)
+    op = dataclasses.replace(parted.op, source=parted.op.source or around.source)
+    cause = dataclasses.replace(parted, op=op).describe(kernel_of, place.steps)
+    return faults.at(ONLY_COMPILED, op.source, outermost, run.file, outputs=said, cause=cause, op=op.name)
 
 
 def op_by_op(function: Program | Body, inputs: Sequence[Any], budget: Budget) -> list[Any]:
@@ -40,24 +81,25 @@ def op_by_op(function: Program | Body, inputs: Sequence[Any], budget: Budget) ->
         budget.check()
         return ops.run_eagerly(op_id, op, operands)
 
-    flat = ops.flattened(function)
-    budget.check_memory(2 * ops.working_bytes(flat))
+    flat = dataflow.flattened(function)
+    budget.check_memory(2 * dataflow.working_bytes(flat))
     return evaluate(flat, inputs, hook)
 
 
 def locate(function: Program | Body, inputs: Sequence[Any], which: int, budget: Budget) -> Parting | None:
-    """Where the result with this index parts. None if it does not when `jax.jit` compiles it."""
-    flat = ops.flattened(function)
+    """The op where the result with this index begins to differ. None if it does not differ under `jax.jit`."""
+    flat = dataflow.flattened(function)
 
     def both(atoms: Sequence[Atom]) -> tuple[list[Any], list[Any]]:
-        part = ops.computing(flat, atoms)
+        """These values computed op by op, and computed by one compiled program."""
+        part = dataflow.computing(flat, atoms)
         jit = capping.Jitted if any(op.operator.has_while for op in part.ops) else jax.jit
-        return op_by_op(part, inputs, budget), jit(lambda *given: evaluate(part, given, stage))(*inputs)
+        return op_by_op(part, inputs, budget), jit(lambda *given: evaluate(part, given))(*inputs)
 
     def differences(atoms: Sequence[Atom]) -> list[agreement.Difference]:
         return agreement.compare(*both(atoms))
 
-    suspects = list(ops.computing(flat, [flat.results[which]]).ops)
+    suspects = list(dataflow.computing(flat, [flat.results[which]]).ops)
     if not suspects or (whole := differences([flat.results[which]])[0]).agrees:
         return None
     used = {flat.results[which], *(atom for op in suspects for atom in op.inputs)}
@@ -71,7 +113,7 @@ def locate(function: Program | Body, inputs: Sequence[Any], which: int, budget: 
             for output, difference in zip(values, differences(values), strict=True)
             if (math.isinf(difference.largest) if math.isinf(whole.largest) else not difference.agrees)
         ]
-        needed = set(ops.computing(flat, values).ops)
+        needed = set(dataflow.computing(flat, values).ops)
         suspects = [op for op in suspects if op is not probe and (op in needed) == bool(parted)]
         if parted:
             target, value = probe, parted[0]
@@ -81,20 +123,20 @@ def locate(function: Program | Body, inputs: Sequence[Any], which: int, budget: 
         gaps = np.nan_to_num(np.abs(plain.astype(complex) - fused.astype(complex)), nan=0.0)
         gaps = np.where(np.isnan(plain.astype(complex)) != np.isnan(fused.astype(complex)), np.inf, gaps)
     index = np.unravel_index(gaps.argmax(), gaps.shape)
-    if ops.primitive(target) not in ops.ELEMENTWISE:
+    if target.primitive not in ops.ELEMENTWISE:
         said = [f"{target.name} gives {ops.number(side[index])}" for side in (fused, plain)]
         return Parting(target, said[0], said[1], None)
     before, after = ([ops.element(data, plain.shape, index) for data in side] for side in both(target.inputs))
     pairs = zip(target.inputs, before, after, strict=True)
     changed = [atom for atom, a, b in pairs if ops.number(a, _ALL_DIGITS) != ops.number(b, _ALL_DIGITS)]
-    origin = next((op for op in flat.ops if changed and changed[0] in op.outputs), None)
+    origin = dataflow.maker(flat, changed[0]) if changed else None
     return Parting(target, _equation(target, after, fused[index]), _equation(target, before, plain[index]), origin)
 
 
 def _equation(op: Op, operands: Sequence[Any], result: Any) -> str:
-    """`sqrt(-3.7e-09) = NaN`, with enough digits for it to be true.
+    """An op's equation, such as `sqrt(-3.7e-09) = NaN`, with enough digits for it to be true.
 
-    Inside a kernel an op may get operands that were never rounded. No operands that can be shown give its result then.
+    Inside a kernel an op may get operands that were never rounded. Then no printed operands give its result.
     """
     for digits in (4, _ALL_DIGITS, 17):
         shown = [np.asarray(_printed(operand, digits), operand.dtype) for operand in operands]

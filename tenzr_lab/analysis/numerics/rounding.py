@@ -20,22 +20,22 @@ import numpy as np
 from jax import lax
 
 from tenzr_lab import memos
-from tenzr_lab.analysis.numerics import agreement, float64, ops
+from tenzr_lab.analysis.numerics import agreement, dataflow, float64, ops
 from tenzr_lab.analysis.numerics.agreement import read, widened
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.program.evaluate import Hook, capped, evaluate, run
 from tenzr_lab.program.ir import Op, OpId, all_ops
 from tenzr_lab.program.program import Program
 
-_MARGIN = 16
-_MARGIN_OF_COUNTS = 4
+_MARGIN, _MARGIN_OF_COUNTS = 16, 4
+"""How many times further from float64 a result may be: in floats, and in the number of integers that differ."""
 _BY_CHANCE = 0.25
 """The share of elements that may be over the margin only because the other result is very close there."""
 _LEAST_TRIES, _MOST_TRIES = 4, 24
-"""Where a sign or a comparison is about to flip, each try has only an even chance of flipping it."""
+"""Several tries are needed: where a sign or a comparison is about to flip, each has an even chance of flipping it."""
 _NUDGE = 4
-"""In units of the last place. One unit would often be rounded away again."""
-_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # A product with it is a hash.
+"""How far a try moves a float, in units of the last place. One unit would often be rounded away again."""
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Multiplying by it hashes an integer.
 
 # Digests of pairs of results that differ only by rounding, so that running a cell again evaluates nothing.
 _excused = memos.Table[bool](1024)
@@ -50,16 +50,16 @@ def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any
     Raises:
         StoppedShort: The program cannot be evaluated within the budget.
     """
-    has_loops = any(ops.primitive(op) in ops.LOOPS for op in all_ops(program.ops))
+    has_loops = any(op.primitive in ops.LOOPS for op in all_ops(program.ops))
     suspects = {index: _Suspect(read(first), read(second), has_loops) for index, (first, second) in pairs.items()}
     certain = [index for index, suspect in suspects.items() if suspect.is_beyond_rounding]
     keys = {i: f"{program.key} {i} {suspect.digest()}" for i, suspect in suspects.items() if i not in certain}
     left = [index for index, key in keys.items() if suspects[index].at.size and not _excused.get(key)]
     if not left:
         return certain
-    budget.check_memory(4 * ops.working_bytes(program))
-    flat, judged = ops.flattened(program), {index: suspects[index] for index in left}
-    needed, key = ops.computing(flat, [flat.results[index] for index in left]), (program.key, *left)
+    budget.check_memory(4 * dataflow.working_bytes(program))
+    flat, judged = dataflow.flattened(program), {index: suspects[index] for index in left}
+    needed, key = dataflow.computing(flat, [flat.results[index] for index in left]), (program.key, *left)
     # Both are compiled whole: op by op, they would compile for longer and hold every intermediate result.
     in_float64 = capped((*key, "float64"), lambda *given: float64.Widener(budget).results(needed, given))
     with float64.enabled():
@@ -68,9 +68,8 @@ def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any
     eps = max(suspect.coarser_by for suspect in judged.values())
     with_nudges = capped((*key, "nudged", eps), lambda seed, *given: evaluate(needed, given, _nudging(seed, eps)))
     for tried, seed in enumerate(np.random.default_rng(0).integers(2**32, size=_MOST_TRIES, dtype=np.uint32)):
-        if not any(suspect.is_worse() for suspect in judged.values()) or (
-            tried >= _LEAST_TRIES and budget.is_half_spent
-        ):
+        is_out_of_time = tried >= _LEAST_TRIES and budget.is_half_spent
+        if is_out_of_time or not any(suspect.is_worse() for suspect in judged.values()):
             break
         budget.check()
         for suspect, result in zip(judged.values(), with_nudges(seed, *inputs), strict=True):
@@ -82,7 +81,7 @@ def worse(program: Program, inputs: Sequence[Any], pairs: Mapping[int, tuple[Any
 
 
 def worse_than_reruns(pairs: Mapping[str, tuple[Any, Any]], reruns: Iterator[Mapping[str, Any]]) -> list[str]:
-    """The same for Python code, which cannot be evaluated in float64: how far rounding moves the first results.
+    """`worse` for Python code, which cannot be evaluated in float64. Reruns show how far rounding moves its results.
 
     Args:
         reruns: The first results again, each time from a run in which the arrays were `nudged`.
@@ -120,18 +119,22 @@ class _Suspect:
         self._exact = exact.reshape(-1)
 
     def allow_for(self, moved: np.ndarray) -> None:
+        """Widen the allowance for rounding by the error of a result that was computed with other last bits."""
         error = self._error(moved.reshape(-1)) / (_NUDGE if self._is_float else 1)
         self._noise = np.maximum(self._noise, np.where(np.isfinite(error), error, 0))
 
     def _error(self, result: np.ndarray) -> np.ndarray:
-        """An integer or a bool that rounding decides is off in random places, so only their number says anything."""
+        """Each suspect element's error. Rounding flips integers and bools at random, so those are only counted."""
         if not self._is_float:
             return np.asarray(np.count_nonzero(result != self._exact))
         with np.errstate(all="ignore"):
             return np.abs(widened(result[self.at]) - widened(self._exact[self.at]))
 
     def is_worse(self) -> bool:
-        """Also if only the first is off, by more than rounding: a fault of the compiler's is in float64 as well."""
+        """Whether either result is much further from float64 than the other, and than rounding explains.
+
+        The first is tested too, since a fault of the compiler's is in the float64 evaluation as well.
+        """
         first, second = self._error(self._first), self._error(self._second)
         return not (self._is_as_near(second, first) and self._is_as_near(first, second))
 
@@ -147,8 +150,11 @@ class _Suspect:
 
 
 def are_exact(some: Sequence[Op]) -> bool:
-    """Such ops are not nudged: the gradient of a maximum, say, looks for the operand that equals the result."""
-    return all(op.is_call or ops.primitive(op) in ops.EXACT for op in all_ops(some))
+    """Whether these ops round nothing.
+
+    Such ops are not nudged: the gradient of a maximum, say, looks for the operand that equals the result.
+    """
+    return all(op.is_call or op.primitive in ops.EXACT for op in all_ops(some))
 
 
 @jax.jit
@@ -163,7 +169,7 @@ def _nudging(seed: Any, least_eps: float) -> Hook:
     def hook(op_id: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
         if are_exact([op]) or ops.is_random(op):
             return run(op_id, op, operands)
-        nudge = functools.partial(_nudged, seed=seed, least_eps=least_eps, is_term=ops.primitive(op) in ops.SUMS)
+        nudge = functools.partial(_nudged, seed=seed, least_eps=least_eps, is_term=op.primitive in ops.SUMS)
         given = zip(op.inputs, operands, strict=True)
         return run(op_id, op, [nudge(jnp.asarray(data)) if ops.is_float(atom) else data for atom, data in given])
 
@@ -171,7 +177,7 @@ def _nudging(seed: Any, least_eps: float) -> Hook:
 
 
 def _nudged(data: Any, seed: Any, least_eps: float, *, is_term: bool) -> Any:
-    """As in rounding, equal numbers move alike, so that `a * a - a * a` stays 0.
+    """Floats with other last bits. As in rounding, equal numbers move alike, so that `a * a - a * a` stays 0.
 
     A whole number stays unless it is a term of a sum: it may be an exponent, or count the rounds of a loop.
     """

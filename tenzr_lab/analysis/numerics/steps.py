@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from tenzr_lab.analysis.numerics import faults, ops, origin, verdict
+from tenzr_lab.analysis.numerics import dependence, faults, ops, parting, verdict
 from tenzr_lab.analysis.numerics.agreement import read
+from tenzr_lab.analysis.numerics.backward import Fault
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.capture.nonfinite import BadCall
 from tenzr_lab.compat import jaxprs, settings, sources
@@ -43,7 +44,7 @@ def note_on(calls: Sequence[BadCall], under: settings.Settings, file: str, budge
 
 
 def _program_of(bad: BadCall, under: settings.Settings) -> Program:
-    """Its values have the names that the user's function gives them. A library's wrapper has none that would help."""
+    """A program of one bad call. Its values are named as in the user's function, and by type in a library's."""
     call, place, types = bad.call, bad.place, [jax.typeof(data) for data in bad.operands]
     name, jaxpr = call.params.get("name", call.primitive.name).strip("<>"), call.params.get("jaxpr")
     given = [known or type_text(aval) for known, aval in zip(bad.names, types, strict=True)]
@@ -60,21 +61,19 @@ def _program_of(bad: BadCall, under: settings.Settings) -> Program:
 
 def _search(program: Program, bad: BadCall, file: str, budget: Budget) -> Note | None:
     outputs = [bad.results.get(index) for index in range(len(program.outputs))]
+    run = faults.Evaluated(program, file, bad.operands, outputs)
     try:
-        program = verdict.repeatable(program, bad.operands, 0.0, budget)
-        for group, cause in faults.explain(program, bad.operands, outputs, list(bad.results), file, budget):
-            if isinstance(cause, origin.Fault):
-                both = verdict.Comparison(program, file, bad.operands, outputs, outputs)
-                return verdict.only_compiled(both, group, cause, budget)
+        run = dataclasses.replace(run, program=verdict.repeatable(program, bad.operands, budget))
+        for group, cause in faults.explain(run, list(bad.results), budget):
             if cause is not None:
-                return cause
+                return parting.only_compiled(run, group, cause, budget) if isinstance(cause, Fault) else cause
     except StoppedShort as stopped:
-        return next(iter(verdict.unsearched(program, bad.operands, outputs, file, str(stopped))), None)
+        return next(iter(faults.not_searched(run, str(stopped))), None)
     return None
 
 
 def _step(bad: BadCall) -> str:
-    """The loops' own counters, if they say more than the number of steps."""
+    """The words for the bad step. They give the loops' own counters, if those say more than the number of steps."""
     if list(bad.counters.values()) in ([], [bad.step]):
         return f"step {bad.step} (from 0)"
     counters = ", ".join(f"{name} = {value}" for name, value in bad.counters.items())
@@ -91,9 +90,9 @@ def _reaches(program: Program, index: int, fault: Note) -> bool:
 
 
 def _odd_element(program: Program, bad: BadCall, fault: Note) -> str:
-    """An element of the batch that is unlike all earlier batches, whose range it is far outside or whose sign it lacks.
+    """A sentence on an element of the batch that is far outside the range of all earlier batches, or has a new sign.
 
-    If an index is out of bounds, it is the integer that is furthest outside their range.
+    If an index is out of bounds, that element is the integer that is furthest outside their range.
     """
     for index, (low, high) in bad.ranges.items() if bad.step > 1 else ():
         text: Callable[[Any], str]
@@ -103,20 +102,19 @@ def _odd_element(program: Program, bad: BadCall, fault: Note) -> str:
             is_odd = (data == data.max()) & (data > high) | (data == data.min()) & (data < min(low, 0))
         elif ops.is_float(value) and value.dtype.kind != "c" and math.isfinite(margin):
             data, text = read(bad.operands[index]), ops.number
-            is_odd = (
-                (data < low - margin) | (data > high + margin) | (data <= 0 if low > 0 else (data < 0) & (low == 0))
-            )
+            has_new_sign = data <= 0 if low > 0 else (data < 0) & (low == 0)
+            is_odd = (data < low - margin) | (data > high + margin) | has_new_sign
         else:
             continue
         if (count := int(is_odd.sum())) and _reaches(program, index, fault):
-            at, usual = origin.first_index(is_odd), " to ".join(dict.fromkeys(map(text, (low, high))))
+            at, usual = dependence.first_index(is_odd), " to ".join(dict.fromkeys(map(text, (low, high))))
             others = f" (and {count - 1:,} more of its elements are as odd)" if count > 1 else ""
             return f"In that step {value.name}{list(at)} is {text(data[at])}{others}; earlier steps had {usual}"
     return ""
 
 
 def _growth(program: Program, bad: BadCall) -> str:
-    """Whether a result had grown steeply up to this step. Of several, the smallest array is named, as the loss is."""
+    """A sentence on whether a result had grown steeply. Of several, it names the smallest array, such as the loss."""
     if bad.step <= _LEAST_STEPS:
         return ""
     for index in sorted(bad.growth, key=lambda index: math.prod(program.outputs[index].shape)):

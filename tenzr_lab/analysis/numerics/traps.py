@@ -21,20 +21,20 @@ _RECOMMENDED = re.compile(r"\b(?:jax|jnp)[\w.]*\.(\w+)\b(?![(.])")
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """What is known of the op where a fault begins."""
+    """The facts about the op where a fault begins."""
 
     primitive: str
     operands: Sequence[Any]
-    """Their values at one bad index. Empty unless the op is elementwise."""
+    """The operands' values at one bad index. Empty unless the op is elementwise."""
     dtype: Any
     is_nan: bool
-    """Whether it made a NaN that does not stand for an infinity, as it does in a dtype that has none."""
+    """Whether the op made a true NaN. In a dtype that has no infinity, an overflow gives a NaN too."""
     text: str
-    """Its line."""
+    """The text of the op's source line."""
     function: str
-    """What that line calls to get the op, as `ops.function_called` gives it."""
+    """The function that the line calls to get the op, as `ops.function_called` gives it."""
     before: Sequence[str]
-    """The ops that its operands came from, nearest first."""
+    """The ops that the operands came from, nearest first."""
     after: Collection[str]
     """The primitives that the bad elements passed through."""
     in_gradient: bool
@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def is_at_zero(self) -> bool:
-        """Whether it divides by zero, or takes zero's logarithm. XLA takes a subnormal number for zero."""
+        """Whether the op divides by zero, or takes zero's logarithm. XLA takes a subnormal number for zero."""
         position = {"div": 1, "rem": 1, "log": 0, "log2": 0, "rsqrt": 0, "pow": 0, "integer_pow": 0}.get(self.primitive)
         if position is None or not self.operands:
             return self.primitive == "log1p" and self.operands[0] == -1
@@ -52,7 +52,7 @@ class Evidence:
 
     @property
     def is_at_pole(self) -> bool:
-        """Whether it is a special function at a point where the exact value is infinite too."""
+        """Whether the op is a special function at a point where the exact value is infinite too."""
         if self.primitive in ("atanh", "erf_inv"):
             return abs(self.operands[0]) == 1
         if self.primitive not in ("lgamma", "digamma", "polygamma", "zeta"):
@@ -66,6 +66,8 @@ class Evidence:
 
 
 class Trap(NamedTuple):
+    """A known way to get a NaN or an infinity. Its changes are suggestions, and are not tried on the program."""
+
     name: str
     applies: Callable[[Evidence], bool]
     cause: str
@@ -74,9 +76,9 @@ class Trap(NamedTuple):
     rewrites: tuple[str, ...] = ()
     """Changes to the op itself."""
     written_with: Collection[str] = ()
-    """The functions that the user writes this op with. Any other has it inside, where it cannot be rewritten."""
+    """The functions that the user writes this op with. Inside any other function, the op cannot be rewritten."""
     from_outside: str = "check the values that this line gives it"
-    """What to do in that case."""
+    """The change to suggest if the op is inside another function."""
 
     def advice(self, e: Evidence) -> str:
         """The cause, and the changes that the user can make and has not made yet."""
@@ -110,7 +112,7 @@ def _is_degenerate(e: Evidence) -> bool:
 
 _FINITE_MASK = "mask with jnp.finfo(x.dtype).min in place of -inf"
 
-# The first that applies is the one named.
+# The order matters: a note names the first trap that applies.
 TRAPS = (
     Trap(
         "where",

@@ -1,4 +1,4 @@
-"""Values that overflow without a NaN or an infinity: whether any can, from bounds alone, and which did.
+"""Whether an op, or a whole program, can overflow without a NaN or an infinity to show for it.
 
 Signed integers wrap around. A float is clamped when it is cast to an integer, or to a float type as narrow as float4.
 Unsigned integers are meant to wrap, and so is a value that goes on to a bitwise op, as in a hash.
@@ -6,22 +6,19 @@ Unsigned integers are meant to wrap, and so is a value that goes on to a bitwise
 
 import functools
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cachetools
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from tenzr_lab import memos
-from tenzr_lab.analysis.numerics import ops
+from tenzr_lab.analysis.numerics import dataflow, ops
 from tenzr_lab.analysis.numerics.agreement import read
-from tenzr_lab.analysis.numerics.loops import NEVER, SearchedLoop, loop_of
+from tenzr_lab.analysis.numerics.loops import SearchedLoop, loop_of
 from tenzr_lab.compat import arrays
-from tenzr_lab.program.evaluate import evaluate, run
-from tenzr_lab.program.ir import Atom, Body, Constant, Op, OpId, all_ops
+from tenzr_lab.program.ir import Atom, Body, Constant, Op, all_ops
 from tenzr_lab.program.program import Program
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -33,54 +30,65 @@ _GROWING = frozenset(
 _KEEPING_SIZE = frozenset(
     {"round", "floor", "ceil", "neg", "abs", "convert_element_type", "slice", "squeeze", "reshape", "broadcast_in_dim"}
 )
-# Guesses, for what has no bound. They decide only whether the exact search is worth its time.
+# Guesses for a value and a loop that have no bound. They decide only whether the search is worth its time,
+# so a wrap that needs a larger value or more steps is missed.
 _UNKNOWN = 2.0**16 - 1
 _WHILE_STEPS = 10_000
+
+_has_arithmetic = memos.Table[bool](4096)  # By an op's digest, whether its bodies have any.
 
 
 def can_wrap(op: Op) -> bool:
     """Whether an op's exact result may not fit its dtype, with nothing to show for that."""
-    if ops.primitive(op) != "convert_element_type":
-        return ops.primitive(op) in _GROWING and ops.is_signed(op.outputs[0])
+    if op.primitive != "convert_element_type":
+        return op.primitive in _GROWING and ops.is_signed(op.outputs[0])
     if is_clamping(op):
         return True
     given = op.inputs[0].aval.dtype
-    return ops.is_signed(op.outputs[0]) and jnp.issubdtype(given, jnp.integer) and _most(given) > _most(op.dtype)
+    return (
+        ops.is_signed(op.outputs[0]) and jnp.issubdtype(given, jnp.integer) and _limit_of(given) > _limit_of(op.dtype)
+    )
 
 
 def is_clamping(op: Op) -> bool:
     """Whether an op casts a float to a signed integer, or to a float type with neither NaN nor infinity."""
-    if ops.primitive(op) != "convert_element_type" or not ops.is_float(op.inputs[0]):
+    if op.primitive != "convert_element_type" or not ops.is_float(op.inputs[0]):
         return False
     return ops.is_signed(op.outputs[0]) or (ops.is_float(op.outputs[0]) and not ops.can_hold(op.dtype, math.nan))
 
 
-def _most(dtype: Any) -> float:
+def _limit_of(dtype: Any) -> float:
+    """The largest number of a dtype."""
     return float((jnp.finfo if ops.kind_of(dtype) == "float" else jnp.iinfo)(dtype).max)
 
 
 def _clamped_past(dtype: Any) -> float:
-    """A quantiser may scale to the next power of two, such as 128 for int8, and leave the last step to the cast."""
-    return 2.0 ** math.ceil(math.log2(_most(dtype)))
+    """The size above which a clamping cast is a fault.
+
+    A quantiser may scale to the next power of two, such as 128 for int8, and leave the last step to the cast.
+    """
+    return 2.0 ** math.ceil(math.log2(_limit_of(dtype)))
 
 
 def is_watched(function: Program | Body, op: Op) -> bool:
     """Whether it is a fault if an op's result does not fit.
 
-    It is none for a cast of a hash or of random bits, or for a cast that clamps and is then clipped anyway.
+    It is no fault in a cast of a hash or of random bits, or in a cast that clamps and is then clipped anyway.
     """
+    if not can_wrap(op):
+        return False
     if is_clamping(op):
         uses = {later.name for later in function.ops if op.outputs[0] in later.inputs}
         return op.outputs[0] in function.results or not uses <= {"clip", "clamp", "min", "max"}
-    makers = (earlier for earlier in function.ops if op.inputs[0] in earlier.outputs) if op.inputs else ()
-    if ops.primitive(op) == "convert_element_type" and any(ops.primitive(maker) in ops.BITWISE for maker in makers):
+    maker = dataflow.maker(function, op.inputs[0]) if op.primitive == "convert_element_type" else None
+    if maker is not None and maker.primitive in ops.BITWISE:
         return False  # As in `(ids & 0xFF).astype(jnp.int8)`, which packs bits.
-    if not can_wrap(op) or not _is_unsigned(op.inputs[0]):
-        return can_wrap(op)
+    if not _is_unsigned(op.inputs[0]):
+        return True
     reached = set(op.inputs)
     for earlier in reversed(function.ops):
         if not reached.isdisjoint(earlier.outputs):
-            if ops.primitive(earlier) not in ops.MOVING or is_deliberate(earlier):
+            if earlier.primitive not in ops.MOVING or is_deliberate(earlier):
                 return False
             reached.update(filter(_is_unsigned, earlier.inputs))
     return True
@@ -92,38 +100,40 @@ def _is_unsigned(atom: Atom) -> bool:
 
 def has_arithmetic(op: Op) -> bool:
     """Whether an op, or one inside it, is of a kind that can wrap."""
-    return can_wrap(op) or (bool(op.operator.bodies) and _in_bodies(op))
-
-
-@cachetools.cached(cachetools.LRUCache(4096), lambda op: op.operator.digest, threading.Lock())
-def _in_bodies(op: Op) -> bool:
-    return any(has_arithmetic(inner) for body in op.operator.bodies for inner in body.ops) and not ops.is_random(op)
+    if not op.operator.bodies:
+        return can_wrap(op)
+    if (found := _has_arithmetic.get(op.operator.digest)) is None:
+        inner = (each for body in op.operator.bodies for each in body.ops)
+        found = any(map(has_arithmetic, inner)) and not ops.is_random(op)
+        _has_arithmetic.put(op.operator.digest, found)
+    return found or can_wrap(op)
 
 
 def is_deliberate(op: Op) -> bool:
     """Whether an op shows that its operands were meant to be modular."""
-    if ops.primitive(op) == "convert_element_type":
+    if op.primitive == "convert_element_type":
         return ops.is_signed(op.inputs[0]) and jnp.issubdtype(op.dtype, jnp.unsignedinteger)
     if op.name in ("rem", "remainder") and isinstance(divisor := op.inputs[-1], Constant) and ops.is_signed(divisor):
         return not divisor.aval.shape and int(read(divisor.data)).bit_count() == 1
-    return (ops.primitive(op) in ops.BITWISE and ops.is_signed(op.inputs[0])) or ops.is_random(op)
+    return (op.primitive in ops.BITWISE and ops.is_signed(op.inputs[0])) or ops.is_random(op)
 
 
 def exact_result(op: Op, operands: Sequence[Any]) -> Any:
     """Roughly what an op that `can_wrap` would give if its dtype had no limit."""
-    indices = {"ragged_dot_general": 2, **dict.fromkeys(_SCATTERS, 1)}.get(ops.primitive(op))
+    indices = {"ragged_dot_general": 2, **dict.fromkeys(_SCATTERS, 1)}.get(op.primitive)
     floats = [data if i == indices else lax.convert_element_type(data, np.float32) for i, data in enumerate(operands)]
     return ops.run_retyped(op, floats, lambda _: np.dtype(np.float32))[0]
 
 
 def wrapped(op: Op, exact: Any, result: Any) -> Any:
-    """Which elements did not fit. One that wrapped is off by the type's whole range, which rounding cannot be."""
+    """The mask of the elements that did not fit. A wrap is off by the type's whole range, which rounding never is."""
     if is_clamping(op):
         return (abs(exact) > _clamped_past(op.dtype)) & (abs(exact) < math.inf)
-    return abs(exact - result.astype(np.float32)) > _most(op.dtype)
+    return abs(exact - result.astype(np.float32)) > _limit_of(op.dtype)
 
 
-# The cheap test: a bound on the magnitude of each integer, without running anything.
+# A wrap leaves no trace in its result. So the search for one starts only if a bound on each integer's magnitude,
+# which takes no run, allows it.
 
 
 @memos.by_identity
@@ -132,12 +142,13 @@ def _has_arithmetic_anywhere(program: Program) -> bool:
 
 
 def may_wrap(program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    """Whether the bounds allow a wrap, or an output sits at its dtype's limit as if a cast had clamped it."""
     if not _has_arithmetic_anywhere(program):
         return False
     given = dict(zip((*program.inputs, *program.results), (*inputs, *outputs), strict=True))
     given = {atom: data for atom, data in given.items() if data is not None and not arrays.is_deleted(data)}
     known = {atom: _largest(data) for atom, data in given.items() if ops.is_signed(atom)}
-    is_at_limit = any(known[atom] >= _most(atom.aval.dtype) > _UNKNOWN for atom in program.results if atom in known)
+    is_at_limit = any(known[atom] >= _limit_of(atom.aval.dtype) > _UNKNOWN for atom in program.results if atom in known)
     if is_at_limit and any(map(is_clamping, all_ops(program.ops))):
         return True
     try:
@@ -159,7 +170,7 @@ def _bounds_before_casts(function: Program | Body, given: Mapping[Atom, Any]) ->
 
     @functools.cache
     def bound(atom: Atom, depth: int = 8) -> float:
-        """NaN if there is none."""
+        """A bound on a value, from at most `depth` ops back. NaN if there is none."""
         if isinstance(atom, Constant) or atom in given:
             return _largest(atom.data if isinstance(atom, Constant) else given[atom])
         if (op := makers.get(atom)) is None:
@@ -203,31 +214,30 @@ def _bounds(
 
 
 def _bound_of_cast(function: Program | Body, op: Op, operand: float | None) -> float:
-    """For a cast of a float or an unsigned integer, whose bound may be known."""
-    bound, limit = _UNKNOWN if operand is None else operand, _most(op.dtype)
+    """A bound on a cast of a float or an unsigned integer. `operand` is the operand's bound, if that is known."""
+    bound, limit = _UNKNOWN if operand is None else operand, _limit_of(op.dtype)
     if bound > (_clamped_past(op.dtype) if is_clamping(op) else limit) and is_watched(function, op):
         raise OverflowError
     return min(_UNKNOWN / 2 if operand is None else operand, limit)
 
 
 def _bounds_of(op: Op, operands: list[float], given: Mapping[Atom, Any]) -> Sequence[float]:
-    name = ops.primitive(op)
+    name = op.primitive
     if name in ops.LOOPS:
         return _bounds_of_loop(loop_of(op), operands)
     if name in ("jit", "remat2", "cond") and not ops.is_random(op):
         first, branches = int(name == "cond"), []
         for body in op.operator.bodies:
             pairs = zip(body.inputs, op.inputs[first:], strict=True)
-            branches.append(
-                _bounds(body, operands[first:], {}, {new: given[old] for new, old in pairs if old in given})
-            )
+            inner: dict[Atom, Any] = {new: given[old] for new, old in pairs if old in given}
+            branches.append(_bounds(body, operands[first:], {}, inner))
         return [max(bounds) for bounds in zip(*branches, strict=True)]
     if can_wrap(op):
-        if (bound := _grown(op, operands)) > _most(op.dtype):
+        if (bound := _grown(op, operands)) > _limit_of(op.dtype):
             raise OverflowError
         return [bound]
     if name == "convert_element_type" and not ops.is_signed(op.inputs[0]):
-        return [1.0 if (dtype := op.inputs[0].aval.dtype) == np.bool_ else min(_most(dtype), _UNKNOWN / 2)]
+        return [1.0 if (dtype := op.inputs[0].aval.dtype) == np.bool_ else min(_limit_of(dtype), _UNKNOWN / 2)]
     if name in ("rem", "and"):
         return [min(operands)]
     if name == "shift_left":
@@ -242,7 +252,8 @@ def _bounds_of(op: Op, operands: list[float], given: Mapping[Atom, Any]) -> Sequ
 
 
 def _grown(op: Op, operands: list[float]) -> float:
-    name, params, shapes = ops.primitive(op), op.call.params, [atom.aval.shape for atom in op.inputs]
+    """A bound on the exact result of an op that can wrap, given the bounds of its operands."""
+    name, params, shapes = op.primitive, op.call.params, [atom.aval.shape for atom in op.inputs]
     if name in ("add", "sub", "neg", "abs", "convert_element_type"):
         return sum(operands)
     if name in ("square", "integer_pow"):
@@ -285,57 +296,3 @@ def _bounds_of_loop(loop: SearchedLoop, operands: list[float]) -> list[float]:
             return [*end, *after(end)[len(end) :]]
         end = list(map(max, end, further))
     raise OverflowError
-
-
-# The exact test, in a form that can be staged in a loop.
-
-
-def tainted_results(body: Body, inputs: Sequence[Any]) -> list[Any]:
-    """For each result of a body, whether an element of it comes from an integer that wrapped in the body."""
-    return [jnp.any(taint) for taint in _tainted(body, inputs, [False] * len(inputs))]
-
-
-def _tainted(body: Body, inputs: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-    taints: dict[Atom, Any] = dict(zip(body.inputs, given, strict=True))
-
-    def hook(op_id: OpId, op: Op, operands: list[Any]) -> Sequence[Any]:
-        results = run(op_id, op, operands)
-        found = _taints_of(op, operands, [taints.get(atom, False) for atom in op.inputs])
-        if is_watched(body, op):
-            found = [found[0] | wrapped(op, exact_result(op, operands), results[0])]
-        taints.update(zip(op.outputs, found, strict=True))
-        return results
-
-    evaluate(body, inputs, hook)
-    return [taints.get(atom, False) for atom in body.results]
-
-
-def _taints_of(op: Op, operands: list[Any], taints: list[Any]) -> list[Any]:
-    """Each is False, or an array of bools that broadcasts to its value's shape."""
-    name = ops.primitive(op)
-    if is_deliberate(op) or (
-        all(taint is False for taint in taints) and not (op.operator.bodies and has_arithmetic(op))
-    ):
-        return [False] * len(op.outputs)
-    if name in ("jit", "remat2"):
-        return _tainted(op.operator.bodies[0], operands, taints)
-    if name == "select_n":
-        return [taints[0] | lax.select_n(operands[0], *(jnp.broadcast_to(t, op.shape or ()) for t in taints[1:]))]
-    if name in ops.ELEMENTWISE:
-        return [functools.reduce(jnp.logical_or, taints)]
-    found = [jnp.any(taint) for taint in taints]
-    if name == "cond":
-        branches = [functools.partial(_is_any_tainted, body) for body in op.operator.bodies]
-        found.append(lax.switch(operands[0], branches, operands[1:]))
-    elif name in ops.LOOPS:
-        loop = loop_of(op)
-
-        def watch(seen: Any, _: Any, inputs: list[Any], __: list[Any]) -> Any:
-            return seen | _is_any_tainted(loop.body, inputs)
-
-        found.append(loop.advance(operands, loop.start(operands, np.False_), NEVER, watch=watch)[2])
-    return [jnp.any(jnp.array(found, bool))] * len(op.outputs)
-
-
-def _is_any_tainted(body: Body, inputs: Sequence[Any]) -> Any:
-    return jnp.any(jnp.array(tainted_results(body, inputs), bool))
