@@ -21,16 +21,21 @@ def free_reads(node: ast.AST, bound: frozenset[str] = frozenset()) -> Iterator[a
     if isinstance(node, syntax.FUNCTIONS):
         defaults = (*node.args.defaults, *filter(None, node.args.kw_defaults))
         yield from (read for default in defaults for read in free_reads(default, bound))
-        shared = {name for n in ast.walk(node) if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names}
-        bound |= {a.arg for a in ast.walk(node.args) if isinstance(a, ast.arg)} | set(assigned([node])) - shared
+        shared = _declared_outside(node)
+        bound |= syntax.parameters(node.args) | (set(assigned([node])) - shared)
     elif hasattr(node, "generators"):
         yield from free_reads(node.generators[0].iter, bound)
         bound |= set(syntax.variables(*(generator.target for generator in node.generators)))
-    name = node.target if isinstance(node, ast.AugAssign) else node
-    if isinstance(name, ast.Name) and name.id not in bound and (name is not node or type(name.ctx) is not ast.Store):
-        yield name
+    match node:
+        case ast.AugAssign(ast.Name() as name) | (ast.Name(_, ast.Load() | ast.Del()) as name) if name.id not in bound:
+            yield name
     for child in ast.iter_child_nodes(node):
         yield from free_reads(child, bound)
+
+
+def _declared_outside(function: ast.AST) -> set[str]:
+    """The variables that a function declares `global` or `nonlocal`."""
+    return {name for node in ast.walk(function) if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
 
 
 def reads(name: str, *nodes: ast.AST) -> bool:
@@ -38,7 +43,7 @@ def reads(name: str, *nodes: ast.AST) -> bool:
 
 
 def first_use(name: str, statements: Sequence[ast.stmt]) -> Literal["read", "assigned"] | None:
-    """`read` if the statements may read a variable before they assign it."""
+    """`read` if the statements may read a variable before they assign it, `assigned` if they assign it first."""
     for statement in statements:
         if isinstance(statement, ast.For) and not reads(name, statement.iter):
             if use := "assigned" if name in assigned([statement.target]) else first_use(name, statement.body):
@@ -60,7 +65,7 @@ def is_read_after(statement: Site, name: str) -> bool:
         if site.node is scope:
             break
         block, around = syntax.block_of(site), site.parent.node
-        if use := first_use(name, block[block.index(site.node) + 1 :]):  # type: ignore[arg-type]
+        if use := first_use(name, block[block.index(site.node) + 1 :]):
             return use == "read"
         is_tested = isinstance(around, ast.While) and reads(name, around.test)
         if is_tested or (isinstance(around, (ast.For, ast.While)) and first_use(name, around.body) == "read"):
@@ -69,15 +74,15 @@ def is_read_after(statement: Site, name: str) -> bool:
 
 
 def is_read_in_another_cell(name: str, cell: File) -> bool:
-    """A cell that assigns the variable first, such as an earlier form of this one, does not count."""
+    """Whether another cell reads a variable without assigning it first, as an earlier form of this cell would."""
     return any(file is not cell and first_use(name, file.tree.body) == "read" for file in syntax.cells_with(name))
 
 
 def without_dead_lines(old: File, text: str, may_go: Callable[[str], bool]) -> str:
-    """Edited text, less the assignments whose values only the replaced code read.
+    """Edited text, without the assignments whose values only the replaced code read.
 
     Args:
-        may_go: Whether a variable of the top level can be done without.
+        may_go: Says whether a variable of the top level may be left unset.
     """
     were_read = {_identity(site) for site, name in _assignments(old) if is_read_after(site, name)}
     while True:
@@ -95,28 +100,24 @@ def without_dead_lines(old: File, text: str, may_go: Callable[[str], bool]) -> s
 
 
 def _assignments(file: File) -> Iterator[tuple[Site, str]]:
-    """Those that assign one variable and have their lines to themselves."""
+    """The statements that assign one variable and have their lines to themselves, each with that variable."""
     for node in file.parents:
         match node:
             case ast.Assign([ast.Name(name)]) if not isinstance(file.parents[node], ast.ClassDef):
                 first, start, last, end = syntax.span_of(node)
                 before, after = file.lines[first - 1].encode()[:start], file.lines[last - 1].encode()[end:]
                 site = Site(file, node)
-                is_shared = any(
-                    name in part.names
-                    for part in ast.walk(site.function)
-                    if isinstance(part, (ast.Global, ast.Nonlocal))
-                )
+                is_shared = name in _declared_outside(site.function)
                 if not before.strip() and after.strip()[:1] in (b"", b"#") and not is_shared:
                     yield site, name
 
 
 def _identity(site: Site) -> tuple[str, ...]:
-    """Tells a statement from the others of its file, also after an edit has moved it."""
+    """A key that tells a statement from the others of its file, and stays the same when an edit moves it."""
     return *(getattr(outer.node, "name", "") for outer in site.outwards()), ast.dump(site.node)
 
 
 def is_temporary(name: str, cell: File) -> bool:
-    """Whether a cell sets a variable only as a loop's index, or on the way to another."""
+    """Whether a cell sets a variable only as a loop's index, or in order to compute another variable."""
     is_index = any(isinstance(node, ast.For) and name in assigned([node.target]) for node in cell.parents)
     return is_index or reads(name, cell.tree)

@@ -1,13 +1,10 @@
-"""A rule's new expression, in the user's own names."""
+"""Proposing a formula in place of an op, with the user's own names for the values that it uses."""
 
 import ast
 import dataclasses
-import inspect
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-import jax
+from typing import NamedTuple
 
 from tenzr_lab.advice import syntax
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram
@@ -15,26 +12,12 @@ from tenzr_lab.advice.scopes import Scope
 from tenzr_lab.advice.syntax import Site
 from tenzr_lab.program.ir import Atom, Constant, Op, Value
 
-_HOLE = re.compile(r"\b_([0-9]+)\b")
-_MODULE = re.compile(r"(?<![\w.])(jax|jnp|lax|np|nn|nnx|eqx|functools)(?=\.)")
-_LIBRARIES = {"flax.linen": "nn", "flax.nnx": "nnx", "equinox": "eqx"}
 # Functions whose first two arguments reach their ops in that order.
 _IN_ORDER = frozenset(
-    {
-        "add",
-        "divide",
-        "dot",
-        "dot_general",
-        "inner",
-        "kron",
-        "matmul",
-        "multiply",
-        "outer",
-        "subtract",
-        "tensordot",
-        "vdot",
-    }
+    "add divide dot dot_general inner kron matmul multiply outer subtract tensordot vdot".split()  # noqa: SIM905
 )
+# Functions whose only array is their first argument.
+_FIRST_IS_ARRAY = ("broadcast_to", "expand_dims", "moveaxis", "reshape", "sort", "sum", "swapaxes", "transpose")
 
 
 class PatternValue(NamedTuple):
@@ -59,53 +42,28 @@ class Holes:
 def propose(
     subject: SearchedProgram, scope: Scope, root: Op, formula: str, holes: Holes, saving: float, caveat: str = ""
 ) -> Iterator[Proposal]:
-    """The proposal to compute an op's result by a formula; none if the user could not write that at the op's place."""
+    """The proposal to compute an op's result by a formula, if the user could write that formula at the op's place.
+
+    `saving` is for one run of the scope. Under a gradient, the backward pass is taken to save twice as much again.
+    """
     if (site := expression_site(scope, root)) is None:
         return
     names = [spell(scope, operand, root) for operand in holes.operands]
     if None in names or len(set(names)) < len(names):
         return
-    edit = syntax.replacing(site, fill(subject, site, formula, [name or "" for name in names]))
+    edit = syntax.replacing(site, subject.fill(site, formula, [name or "" for name in names]))
     saving *= scope.runs * (3 if "jvp" in scope.transforms(root) else 1)
     if site.function is not site.file.tree and re.search(r"None|\.T\b|axis|\.sum\(|einsum|reshape", formula):
         caveat = f"{caveat} It is written for arrays with as many axes as they have in this cell.".lstrip()
-    yield Proposal(site, (edit,), saving=saving, caveat=caveat, line=cell_line(subject, scope, root))
-
-
-def decorator(subject: SearchedProgram, site: Site, jit: str, option: str) -> str:
-    """A decorator such as `jax.jit` with an option. Old releases of JAX cannot take one without the function."""
-    if inspect.signature(jax.jit).parameters["fun"].default is inspect.Parameter.empty:
-        return f"{subject.module('functools', site)}.partial({jit}, {option})"
-    return f"{jit}({option})"
-
-
-def library_of(kind: Any) -> str:
-    """`nn`, `nnx` or `eqx` for a class of Flax linen, Flax nnx or Equinox, or a subclass of one; otherwise empty."""
-    modules = [str(base.__module__) for base in getattr(kind, "__mro__", ())]
-    return next((name for path, name in _LIBRARIES.items() if any(m.startswith(path) for m in modules)), "")
-
-
-def fill(subject: SearchedProgram, site: Site, formula: str, operands: Sequence[str] = ()) -> str:
-    """A formula with the user's names for JAX's modules, and with these expressions for its placeholders."""
-
-    def operand(hole: re.Match[str]) -> str:
-        before, after = hole.string[: hole.start()].rstrip()[-1:], hole.string[hole.end() :][:1]
-        text = operands[int(hole[1])]
-        return text if before in "([,:" and after in ")]," else syntax.wrapped(text)
-
-    return _HOLE.sub(operand, _MODULE.sub(lambda module: subject.module(module[1], site), formula))
-
-
-def cell_line(subject: SearchedProgram, scope: Scope, op: Op) -> int | None:
-    """The innermost line of the cell that led to an op."""
-    return next((site.line for site in syntax.all_sites(scope, op) if site.file.name == subject.file), None)
+    yield Proposal(site, (edit,), saving=saving, caveat=caveat, line=subject.line_of(scope, root))
 
 
 def last_of_expression(scope: Scope, op: Op) -> Op:
-    """The op itself, or the transposition with which the same expression goes on."""
+    """The op itself, or the transposition of its result that the same expression made, as `einsum` does."""
     user = scope.only_user(op.outputs[0])
-    is_same = user is not None and user.name == "transpose" and syntax.own_sites(user) == syntax.own_sites(op)
-    return user if is_same and user is not None else op
+    if user is not None and user.name == "transpose" and syntax.own_sites(user) == syntax.own_sites(op):
+        return user
+    return op
 
 
 def expression_site(scope: Scope, op: Op) -> Site | None:
@@ -118,7 +76,7 @@ def expression_site(scope: Scope, op: Op) -> Site | None:
 
 
 def spell(scope: Scope, operand: PatternValue, root: Op) -> str | None:
-    """An expression for a value that holds at the place of the op `root`, if there is one."""
+    """An expression that gives a value at the place of the op `root`, if there is one."""
     at, read = syntax.own_sites(root), syntax.own_sites(operand.reader)
     if read and read[1:] == at[1:] and read[0].function is at[0].function:
         if _has_two_names(operand, read[0]):
@@ -126,7 +84,7 @@ def spell(scope: Scope, operand: PatternValue, root: Op) -> str | None:
         node = _operand_node(scope, operand, read)
         if node is not None and is_unchanged(node, read[0].statement.line, at[0]):
             return read[0].file.text_of(node)
-    # A constant's value is only this run's.
+    # A constant may have another value in another run.
     return None if isinstance(operand.atom, Constant) else _variable(scope, operand.atom, at)
 
 
@@ -137,15 +95,15 @@ def _has_two_names(operand: PatternValue, site: Site) -> bool:
 
 
 def _operand_node(scope: Scope, operand: PatternValue, read: list[Site]) -> ast.expr | None:
-    """The part of the reader's expression that gave the value."""
+    """The part of the reading op's expression that gave the value. `read` has the sites of that op."""
     site, (atom, op) = read[0], operand
     nodes = _operand_nodes(site)
     if (producer := scope.producer.get(atom)) is not None:
         made = syntax.own_sites(producer)
         if made == read:
             return None
-        if len(made) >= len(read) and made[len(made) - len(read) + 1 :] == read[1:]:
-            inside = [node for node in nodes if site.at(node).contains(made[-len(read)])]
+        if (made_at := _in_same_frame(made, read)) is not None:
+            inside = [node for node in nodes if site.at(node).contains(made_at)]
             if inside:
                 return inside[0]
     if len(nodes) == 1 or (nodes and not isinstance(site.node, ast.BinOp) and len(op.inputs) == 1 and op.is_call):
@@ -159,24 +117,24 @@ def _operand_node(scope: Scope, operand: PatternValue, read: list[Site]) -> ast.
     return nodes[0] if nodes and atom is op.inputs[0] and site.callee in _FIRST_IS_ARRAY else None
 
 
-_FIRST_IS_ARRAY = frozenset(
-    {"broadcast_to", "expand_dims", "moveaxis", "reshape", "sort", "sum", "swapaxes", "transpose"}
-)
+def _in_same_frame(made: Sequence[Site], at: Sequence[Site]) -> Site | None:
+    """Of one op's sites `made`, the one in the innermost frame of another op's sites `at`, if the two share it."""
+    extra = len(made) - len(at)
+    return made[extra] if extra >= 0 and made[extra + 1 :] == at[1:] else None
 
 
 def _operand_nodes(site: Site) -> list[ast.expr]:
     """The parts of an expression that may be arrays."""
     match site.node:
-        case ast.BinOp(left, _, right):
+        case ast.BinOp(left, _, right) | ast.Compare(left, _, [right]):
             return [left, right]
         case ast.UnaryOp(_, value) | ast.Attribute(value) | ast.Subscript(value):
             return [value]
-        case ast.Compare(left, _, [right]):
-            return [left, right]
         case ast.Call(called, arguments):
             given = [node for node in arguments if not isinstance(node, ast.Constant)]
-            is_method = isinstance(called, ast.Attribute) and not _is_module(called.value)
-            return [called.value, *given] if is_method and isinstance(called, ast.Attribute) else given
+            return (
+                [called.value, *given] if isinstance(called, ast.Attribute) and not _is_module(called.value) else given
+            )
     return []
 
 
@@ -185,7 +143,7 @@ def _is_module(node: ast.expr) -> bool:
 
 
 def _einsum_operand(scope: Scope, operand: PatternValue, site: Site, nodes: list[ast.expr]) -> ast.expr | None:
-    """`einsum` takes its operands in an order of its own, so they are told apart by what the others are."""
+    """The argument of `einsum` that gave a value. It reorders its operands, so this rules out all the others."""
     others = [atom for atom in operand.reader.inputs if atom is not operand.atom]
     made = [place for atom in others if atom in scope.producer for place in syntax.own_sites(scope.producer[atom])]
     names = {_variable(scope, atom, syntax.own_sites(operand.reader)) for atom in others if isinstance(atom, Value)}
@@ -196,10 +154,9 @@ def _einsum_operand(scope: Scope, operand: PatternValue, site: Site, nodes: list
 def _variable(scope: Scope, value: Value, at: list[Site]) -> str | None:
     """The variable or the parameter that holds a value at a site."""
     if (producer := scope.producer.get(value)) is not None:
-        made = syntax.own_sites(producer)
-        if len(made) < len(at) or made[len(made) - len(at) + 1 :] != at[1:] or len(producer.outputs) > 1:
+        site = _in_same_frame(syntax.own_sites(producer), at)
+        if site is None or len(producer.outputs) > 1:
             return None
-        site = made[-len(at)]
         match site.parent.node:
             case ast.Assign([ast.Name() as target]) if site.function is at[0].function and site.line < at[0].line:
                 return target.id if is_unchanged(target, site.line + 1, at[0]) else None
@@ -209,18 +166,16 @@ def _variable(scope: Scope, value: Value, at: list[Site]) -> str | None:
     except SyntaxError:
         return None
     function = at[0].function
-    parameters = (
-        [a.arg for a in ast.walk(function.args) if isinstance(a, ast.arg)]
-        if isinstance(function, syntax.FUNCTIONS)
-        else None
-    )
-    is_own = len(at) == 1 and not scope.is_loop_body and (parameters is None or syntax.variables(node)[0] in parameters)
-    return value.name if is_own and is_unchanged(node, 0, at[0]) else None
+    if len(at) != 1 or scope.is_loop_body:
+        return None
+    if isinstance(function, syntax.FUNCTIONS) and syntax.variables(node)[0] not in syntax.parameters(function.args):
+        return None
+    return value.name if is_unchanged(node, 0, at[0]) else None
 
 
 def is_unchanged(expression: ast.AST, line: int, site: Site) -> bool:
     """Whether no variable of an expression is assigned, whole or in part, from a line up to the statement of a site."""
     names, end = set(syntax.variables(expression)), site.statement.line
-    stores = (node for node in ast.walk(site.function) if isinstance(getattr(node, "ctx", None), ast.Store))
-    changed = (syntax.variables(node)[:1] for node in stores if line <= syntax.span_of(node)[0] < end)
+    stores = (node for node in syntax.stores(site.function) if line <= syntax.span_of(node)[0] < end)
+    changed = (syntax.variables(node)[:1] for node in stores)
     return line <= end and all(map(names.isdisjoint, changed))

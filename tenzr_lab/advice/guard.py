@@ -15,28 +15,28 @@ import jax
 import numpy as np
 
 from tenzr_lab import interrupts, units
-from tenzr_lab.advice.scopes import guess_seconds
+from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.numerics import ops, rounding
 from tenzr_lab.compat import arrays, bodies, capping, jaxprs, observing, settings
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.errors import StoppedShort
+from tenzr_lab.limits import SECONDS_TO_COMPILE_AN_OP
 from tenzr_lab.program.builder import Builder
 from tenzr_lab.program.ir import Value, all_ops
 from tenzr_lab.program.program import Convention, Program, assemble
 from tenzr_lab.timing.measure import wait
 
-_SECONDS_TO_COMPILE_AN_OP = 1e-3
 _MOST_SLOWING, _ALWAYS_ALLOWED = 10, 1.0
-"""A call may be guessed at this many times the original's costliest, or at this many seconds."""
-_LEAST_BYTES = 2**16
-_MAX_READS = 1000
-_MAX_CALLS_OF_THE_ORIGINAL = 2000
-_GRACE = 1.0
+"""A new call may be guessed to take this many times the original's slowest call, or this many seconds."""
+_LEAST_BYTES = 2**16  # Smaller arrays are not counted.
+_MAX_READS = 1000  # Each read keeps its array alive until it is compared.
+_MAX_CALLS_OF_THE_ORIGINAL = 2000  # Watching is slow, so code that is known to end runs on unwatched after these.
+_GRACE = 1.0  # The seconds that a trial gets to stop by itself, before it is interrupted.
 
 
 class OutOfBudget(BaseException):
-    """Ends a trial at its deadline. The user's `except Exception` must not catch it."""
+    """Ends a trial at its deadline. Unlike `StoppedShort`, it passes through the user's `except Exception`."""
 
 
 @contextlib.contextmanager
@@ -61,23 +61,31 @@ def stopping_at(deadline: float) -> Iterator[None]:
             timer.cancel()  # An interrupt that was sent is raised by now. Clearing one hangs Python 3.11's tracing.
 
 
+def capping_loops(deadline: float) -> contextlib.AbstractContextManager[object]:
+    """Give each `while` loop a quarter of the time that is left, to show that it ends."""
+    return capping.allowing((deadline - time.perf_counter()) / 4)
+
+
 @dataclasses.dataclass
 class CompiledCall:
     """A call that runs several ops as one executable."""
 
     program: Program
     others_held: int = 0
-    """The most bytes that other arrays than its operands took while it ran."""
+    """The most bytes that other arrays than the call's operands held while it ran."""
     footprint: Future[float] | None = None
     """The bytes of its inputs, outputs and temporaries, once the compiler has been asked."""
+    capped: capping.Jitted | None = None
+    """The same call with a cap on its `while` loops, once that has been needed."""
 
     @functools.cached_property
     def seconds(self) -> float:
-        """A guess, with the cheapest of any branches."""
+        """A guess at the call's time, if each branch goes the cheapest way."""
         return guess_seconds(self.program.ops, min)
 
     @functools.cached_property
     def largest(self) -> int:
+        """The bytes of the largest array that the call makes."""
         return max((value.nbytes for op in all_ops(self.program.ops) for value in op.outputs), default=0)
 
     @functools.cached_property
@@ -86,7 +94,7 @@ class CompiledCall:
 
 
 class Guard:
-    """An observer of one run.
+    """Watches one run, as an `observing.Observer`.
 
     Args:
         original: The guard that watched the code as the user wrote it. That code is known to end.
@@ -105,7 +113,7 @@ class Guard:
 
     @property
     def _is_known_to_end(self) -> bool:
-        """Once some calls have been nudged, the later ones round differently by themselves."""
+        """Whether the run is the original's. A nudged one counts too, unless it has a `while` loop that may not end."""
         has_loops = any(call.program.has_while for call in self.calls.values())
         return self._original is None or (self.seed is not None and not has_loops)
 
@@ -122,7 +130,8 @@ class Guard:
         compiled.others_held = max(compiled.others_held, self._held - operands)
         # The code must run as the user would run it, so each `while` loop first runs with a cap, to show that it ends.
         if self._original is not None and compiled.program.has_while:
-            _capped(compiled, call)(*args)
+            compiled.capped = compiled.capped or capping.Jitted(jaxprs.without_donation(call).on)
+            compiled.capped(*args)
 
     def _compiled(self, call: Call, args: Sequence[Any]) -> CompiledCall | None:
         if not (nested := jaxprs.nested(call.params)):
@@ -138,7 +147,7 @@ class Guard:
         """Neither compiling nor running a call can be stopped, so it is started only if it is likely to end in time."""
         olds, left = original.calls.values(), self._deadline - time.perf_counter()
         known_ops = max((old.program.op_count for old in olds), default=0)
-        if (new.program.op_count - known_ops) * _SECONDS_TO_COMPILE_AN_OP > left:
+        if (new.program.op_count - known_ops) * SECONDS_TO_COMPILE_AN_OP > left:
             raise StoppedShort(f"compiling {new.program.op_count:,} ops would not fit in the budget")
         known = max((old.seconds for old in olds), default=0.0)
         if new.seconds > max(_ALWAYS_ALLOWED, _MOST_SLOWING * known) and new.seconds > left / 4:
@@ -187,10 +196,6 @@ def nudged(value: Any, seed: int) -> Any:
     return value if value.weak_type else rounding.nudged(value, np.uint32(seed))
 
 
-def _capped(compiled: CompiledCall, call: Call) -> capping.Jitted:
-    return vars(compiled).setdefault("capped", capping.Jitted(jaxprs.without_donation(call).on))
-
-
 def _program_of(call: Call, args: Sequence[Any]) -> Program:
     builder, inputs = Builder(), [Value("", jax.typeof(data), arrays.placement(data)) for data in args]
     plain = jaxprs.without_donation(call)
@@ -202,7 +207,7 @@ def _program_of(call: Call, args: Sequence[Any]) -> Program:
 
 
 def need_memory(nbytes: float) -> None:
-    """Raises `StoppedShort` unless so much can be spared."""
+    """Raises `StoppedShort` unless so many bytes can be spared."""
     # Asking a device starts JAX's backend, which a cell that has no arrays yet may be about to configure.
     if nbytes > _LEAST_BYTES and nbytes > min(counts.available_memory(), counts.available_memory("cpu")) / 2:
         raise StoppedShort(f"it needs {units.size(nbytes)}, over half of the memory available")

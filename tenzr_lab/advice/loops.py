@@ -11,19 +11,29 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from tenzr_lab import units
-from tenzr_lab.advice import flow, formulas, syntax
+from tenzr_lab.advice import flow, syntax
+from tenzr_lab.advice.guesses import guess_dispatch, guess_seconds
 from tenzr_lab.advice.proposal import UNKNOWN, Proposal, SearchedProgram
-from tenzr_lab.advice.scopes import Scope, guess_dispatch, guess_seconds, is_library_call
+from tenzr_lab.advice.scopes import Scope, is_library_call
 from tenzr_lab.advice.syntax import COMPREHENSIONS, Edit, File, Site
 from tenzr_lab.program.ir import Op, count_ops
 
-_LEAST_STEPS = 10
-_LEAST_OPS_TO_COMPILE = 60
+_LEAST_STEPS = 10  # A shorter loop costs little, eagerly or unrolled.
+_LEAST_OPS_TO_COMPILE = 60  # A smaller function compiles too quickly to gain from losing its loop.
 _MANY_ROUNDS = 1000  # Fewer calls of a jitted function are likely to be batches.
 _EAGER_OPS_BESIDE_A_JITTED_STEP = 8  # Fewer only fetch a batch, split a key or add up a loss.
-_MAX_SITES = 16  # Of a function, the most repeated ones are looked at.
+_MAX_SITES = 16  # In each function, only so many of the most repeated expressions are looked at.
 _MOVES = ("broadcast_in_dim", "convert_element_type", "dynamic_slice", "gather", "reshape", "slice", "squeeze")
-_LEAVES = (ast.Break, ast.Continue, ast.Return, ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)
+_EXITS_AND_DECLARATIONS = (
+    ast.Break,
+    ast.Continue,
+    ast.Return,
+    ast.Yield,
+    ast.YieldFrom,
+    ast.Await,
+    ast.Global,
+    ast.Nonlocal,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Repeated:
 
 
 def repeated_ops(subject: SearchedProgram) -> Iterator[Repeated]:
+    """One op for each expression that ran many times."""
     for scope in subject.scopes:
         is_one_step = scope.outer is None and subject.record.is_iteration
         if len(scope.ops) < _LEAST_STEPS and not is_one_step:
@@ -53,7 +64,7 @@ def repeated_ops(subject: SearchedProgram) -> Iterator[Repeated]:
 
 
 def _steps(scope: Scope, ops: Sequence[Op]) -> float:
-    """Roughly how many steps made these ops of one line. A derivative adds several of its own to each."""
+    """Roughly how many steps of a loop made these ops of one line. A derivative adds several ops to each step."""
     return len(ops) / (4 if "jvp" in scope.transforms(ops[0]) else 1)
 
 
@@ -67,22 +78,27 @@ def python_loops(subject: SearchedProgram) -> Iterator[tuple[Repeated, Site]]:
                 yield repeated, loop
 
 
+def line_of(subject: SearchedProgram, repeated: Repeated, site: Site) -> int | None:
+    """A site's line if it is in the cell, and otherwise the line of the cell that led to the repeated op."""
+    return site.line if site.file.name == subject.file else subject.line_of(repeated.scope, repeated.op)
+
+
 def proposal(
-    subject: SearchedProgram, repeated: Repeated, loop: Site, edits: Sequence[Edit], share_of_work: float = 0.0
+    subject: SearchedProgram, repeated: Repeated, loop: Site, edit: Edit, share_of_work: float = 0.0
 ) -> Iterator[Proposal]:
-    """The proposal to take a loop away. It saves the starting of the loop's ops, and some share of their work."""
-    line = loop.line if loop.file.name == subject.file else formulas.cell_line(subject, repeated.scope, repeated.op)
+    """The proposal to replace a loop. It saves the time to start the loop's ops, and some share of their work."""
+    line = line_of(subject, repeated, loop)
     if repeated.is_eager:
         ops = subject.ops_inside[loop]
         saving = guess_dispatch(ops) + share_of_work * guess_seconds(ops)
         is_large = is_mostly_eager(ops) or (share_of_work and subject.record.stretch.repeats >= _MANY_ROUNDS)
-        yield Proposal(loop, tuple(edits), saving=saving, line=line, cause=cause(subject, ops) if is_large else "")
+        yield Proposal(loop, (edit,), saving=saving, line=line, cause=cause(subject, ops) if is_large else "")
     elif count_ops(repeated.scope.ops) >= _LEAST_OPS_TO_COMPILE:
-        yield Proposal(loop, tuple(edits), ("time", "compile"), line=line)
+        yield Proposal(loop, (edit,), ("time", "compile"), line=line)
 
 
 def is_mostly_eager(ops: Sequence[Op]) -> bool:
-    """False for a loop around a jitted step, which is sound."""
+    """Whether much of the arithmetic runs outside jit. That is false for a loop around a jitted step."""
     steps = sum(op.is_call and not is_library_call(op) for op in ops)
     computing = [op for op in ops if op.outputs and str(op.dtype).startswith(("float", "bfloat", "complex"))]
     return sum(op.name not in _MOVES for op in computing) > steps * _EAGER_OPS_BESIDE_A_JITTED_STEP
@@ -114,10 +130,10 @@ def array_read(expression: ast.expr) -> tuple[str, ast.expr] | None:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """What a loop goes over, as arrays with one row per step."""
+    """The things that a loop goes over, as arrays with one row per step."""
 
     parameters: list[str]
-    """What a step calls its row of each array."""
+    """The name that a step gives its row of each array."""
     arrays: list[str]
     indices: str | None = None
     """For a loop over a range, its numbers as an array."""
@@ -127,6 +143,7 @@ class Rows:
     """Expressions such as `X[i]`, and the parameters that take their place."""
 
     def rewritten(self, node: Any) -> Any:
+        """A copy of some code, with the parameters in place of the `subscripts`."""
         subscripts = self.subscripts
 
         class WithRows(ast.NodeTransformer):
@@ -154,7 +171,8 @@ def rows_of(
             if not arrays or len(arrays) < len(uses):
                 return [by_index]
             arrays = list(dict.fromkeys(arrays))
-            names = [syntax.unused_name(site, *["row"] * (len(arrays) == 1), f"{array}_{index}") for array in arrays]
+            preferred = ["row"] if len(arrays) == 1 else []
+            names = [syntax.unused_name(site, *preferred, f"{array}_{index}") for array in arrays]
             subscripts = {f"{array}[{index}]": name for array, name in zip(arrays, names, strict=True)}
             return [Rows(names, arrays, indices, subscripts=subscripts), by_index]
         case ast.Tuple([ast.Name(index), ast.Name(row)]), ast.Call(ast.Name("enumerate"), [array], []):
@@ -181,14 +199,11 @@ def _indexed_by(index: str, code: Sequence[ast.AST]) -> list[str]:
 
 
 def _is_list(subject: SearchedProgram, site: Site, node: ast.expr) -> bool:
-    """Whether a loop surely goes over something else than an array, such as a model's layers."""
+    """Whether a loop surely goes over something other than an array, such as a model's layers."""
     if (value := subject.value_of(site.at(node))) is not UNKNOWN:
         return not hasattr(type(value), "shape")
-    return isinstance(node, (ast.List, ast.Tuple, *COMPREHENSIONS)) or site.at(node).callee in (
-        "items",
-        "values",
-        "keys",
-    )
+    is_from_a_dict = site.at(node).callee in ("items", "values", "keys")
+    return is_from_a_dict or isinstance(node, (ast.List, ast.Tuple, *COMPREHENSIONS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,14 +226,12 @@ class Collected:
             inner = sum("arange(" in (part or "") for part in self.index)  # An inner loop has been taken away.
             counter = f"{rows.indices}[:{', None' * inner}]" if inner else str(rows.indices)
             index = ", ".join(part or counter for part in self.index)
-            is_set = self.how == "set"
-            return (
-                f"{self.name} = {self.name}.at[{index}].set({stacked})"
-                if is_set
-                else f"{self.name}[{index}] = {stacked}"
-            )
+            if self.how == "set":
+                return f"{self.name} = {self.name}.at[{index}].set({stacked})"
+            return f"{self.name}[{index}] = {stacked}"
         if self.read:
-            return f"{self.name} = {stacked}{'' if self.read == 'item' else f'.astype({self.read})'}.tolist()"
+            cast = "" if self.read == "item" else f".astype({self.read})"
+            return f"{self.name} = {stacked}{cast}.tolist()"
         if self.how == "last":
             return f"{self.name} = {stacked}[-1]"
         return "" if stacked == self.name else f"{self.name} = {stacked}"
@@ -226,7 +239,7 @@ class Collected:
 
 @dataclasses.dataclass(frozen=True)
 class LoopBody:
-    """A `for` statement, as a function of a step."""
+    """The body of a `for` statement, taken apart so that it can be written as a function for one step."""
 
     loop: Site
     first: ast.stmt
@@ -241,13 +254,17 @@ class LoopBody:
 
 
 def read_body(loop: Site, *, collects: bool) -> LoopBody | None:
-    """None for a loop that can end early, or that has a statement with some other purpose than to assign.
+    """Take a loop's body apart. None if the loop can end early, or has a statement that does more than assign.
 
     Args:
         collects: Whether `total += x` and `out = out.at[i].set(x)` count as collecting, and not as carrying.
     """
     node = loop.node
-    if not isinstance(node, ast.For) or node.orelse or any(isinstance(part, _LEAVES) for part in ast.walk(node)):
+    if (
+        not isinstance(node, ast.For)
+        or node.orelse
+        or any(isinstance(part, _EXITS_AND_DECLARATIONS) for part in ast.walk(node))
+    ):
         return None
     if any(loop.at(part).callee == "print" for part in ast.walk(node)):
         return None
@@ -266,10 +283,9 @@ def read_body(loop: Site, *, collects: bool) -> LoopBody | None:
         elif set(syntax.variables(item.value)).isdisjoint(syntax.variables(*later, how=ast.Store)):
             collected.append(item)
         else:  # A later statement would change the value, so it is held until the step returns.
-            held = ast.parse(f"{syntax.unused_name(loop, f'{item.name}_item')} = {ast.unparse(item.value)}").body[0]
-            assert isinstance(held, ast.Assign)
-            statements.append(held)
-            collected.append(dataclasses.replace(item, value=ast.parse(ast.unparse(held.targets[0]), mode="eval").body))
+            held = syntax.unused_name(loop, f"{item.name}_item")
+            statements += ast.parse(f"{held} = {ast.unparse(item.value)}").body
+            collected.append(dataclasses.replace(item, value=ast.parse(held, mode="eval").body))
 
     assigned, targets = flow.assigned(statements), syntax.variables(node.target)
     carried = [name for name in assigned if name not in targets and flow.first_use(name, node.body) == "read"]
@@ -289,6 +305,7 @@ def read_body(loop: Site, *, collects: bool) -> LoopBody | None:
 
 
 def _collected(statement: ast.stmt, loop: ast.For, collects: bool) -> Collected | None:
+    """The variable that a statement collects a value into, if that is all it does."""
     if (found := appended(statement)) is not None:
         read, value = array_read(found[1]) or ("", found[1])
         return Collected(found[0], value, "append", read)
@@ -305,11 +322,10 @@ def _collected(statement: ast.stmt, loop: ast.For, collects: bool) -> Collected 
 
 
 def _placed(item: Collected, index: ast.expr, loop: ast.For) -> Collected | None:
-    """None unless just one part of the index changes from step to step, and that is the loop's counter."""
+    """The item with its index. None unless the loop's counter is the only part of the index that changes."""
     parts, counter = getattr(index, "elts", [index]), syntax.variables(loop.target)[0]
-    changing = [
-        ast.unparse(part) for part in parts if not set(flow.assigned([loop])).isdisjoint(syntax.variables(part))
-    ]
+    assigned = set(flow.assigned([loop]))
+    changing = [ast.unparse(part) for part in parts if not assigned.isdisjoint(syntax.variables(part))]
     if changing != [counter] or not ast.unparse(loop.iter).startswith(("range(", "enumerate(")):
         return None
     return dataclasses.replace(item, index=tuple(None if text == counter else text for text in map(ast.unparse, parts)))

@@ -23,12 +23,12 @@ class Advice(Note):
 
     @property
     def change(self) -> str:
-        """What to write, in the user's names. It takes the place of the lines in `fields["replaces"]`."""
+        """The text to write, in the user's names. It takes the place of the lines in `fields["replaces"]`."""
         return self.fields["change"]
 
     @property
     def measure(self) -> Measure:
-        """What it improves: the time of the `cell` or its one compiled `run`, `compile` time, or peak `memory`."""
+        """The measure that gains: the time of the `cell` or of its one compiled `run`, `compile` time, or `memory`."""
         return self.fields["measure"]
 
     @property
@@ -39,21 +39,20 @@ class Advice(Note):
 
 @dataclasses.dataclass(frozen=True)
 class Tried:
-    """A change that is no advice."""
+    """A change that was considered, and is not advised."""
 
     rule: str
     line: int | None
-    source: str
     change: str
     outcome: str
     remark: str
     changes: Sequence[Change] = ()
-    """For a change of precision, the whole texts."""
+    """For a change of precision, the whole text of each cell or file that it changes."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Advised:
-    """What the search found."""
+    """The result of the search for advice."""
 
     notes: Sequence[Note] = ()
     """The advice in the order that it was applied, then the ideas and the limits."""

@@ -1,62 +1,75 @@
 """Making a jitted function of some statements: its parameters, its results, and the place where it is defined."""
 
 import ast
+import inspect
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 
-from tenzr_lab.advice import flow, formulas, syntax
+from tenzr_lab.advice import flow, syntax
+from tenzr_lab.advice.guesses import guess_dispatch
 from tenzr_lab.advice.proposal import UNKNOWN, Proposal, SearchedProgram
-from tenzr_lab.advice.scopes import guess_dispatch
 from tenzr_lab.advice.syntax import Edit, File, Site
+from tenzr_lab.advice.versions import IMPORTS
 from tenzr_lab.compat import arrays
 from tenzr_lab.introspect import objects
 
 _NEEDS_PYTHON = frozenset(
     "append block_until_ready bool device_get display float int item next print tolist".split()  # noqa: SIM905
 )
-_MAX_SEARCHED = 50
+_MAX_SEARCHED = 50  # A tree of arrays shows its first array among so many objects.
 CAVEAT = "A jitted function reads its globals once, at its first call, so define it again if one of them changes."
 
 
+def library_of(kind: Any) -> str:
+    """`nn`, `nnx` or `eqx` for a class of Flax linen, Flax nnx or Equinox, or a subclass of one; otherwise empty."""
+    modules = [str(base.__module__) for base in getattr(kind, "__mro__", ())]
+    return next((name for name in ("nn", "nnx", "eqx") if any(m.startswith(IMPORTS[name][0]) for m in modules)), "")
+
+
 def kind_of(value: Any) -> str:
-    """`array` for what `jit` can trace, `int`, `nnx` or `eqx` for a model of those libraries, or `other`."""
+    """`array` for a value that `jit` can trace, `int`, `nnx` or `eqx` for a model of those libraries, or `other`."""
     if type(value) in (int, bool):
         return "int"
-    if type(value) is float or (library := formulas.library_of(type(value))) in ("nnx", "eqx"):
-        return "array" if type(value) is float else library
+    if type(value) is float:
+        return "array"
+    if (library := library_of(type(value))) in ("nnx", "eqx"):
+        return library
     walk = objects.walk([("", value)], lambda _, part: objects.children(part), max_objects=_MAX_SEARCHED)
     parts = [part for _, part in walk]
     is_data = [arrays.is_device_array(p) or arrays.is_host_array(p) or isinstance(p, jax.core.Tracer) for p in parts]
     if not is_data[0] and (not any(is_data) or jax.tree_util.all_leaves([value])):
         return "other"
-    return "eqx" if any(formulas.library_of(type(part)) == "eqx" for part in parts) else "array"
+    return "eqx" if any(library_of(type(part)) == "eqx" for part in parts) else "array"
 
 
-def jit_for(subject: SearchedProgram, site: Site, kinds: Collection[str]) -> str:
-    """`jit` as the library of the arguments spells it."""
-    return formulas.fill(
-        subject, site, "nnx.jit" if "nnx" in kinds else "eqx.filter_jit" if "eqx" in kinds else "jax.jit"
-    )
+def jit_for(subject: SearchedProgram, site: Site, kinds: Collection[str], static: str | tuple[str, ...]) -> str:
+    """The `jit` that suits arguments of these kinds, as a decorator that makes the named ones static."""
+    if "eqx" in kinds and "nnx" not in kinds:
+        return subject.fill(site, "eqx.filter_jit")  # It finds the static arguments by itself.
+    jit = subject.fill(site, "nnx.jit" if "nnx" in kinds else "jax.jit")
+    return with_option(subject, site, jit, f"static_argnames={static!r}".replace("'", '"')) if static else jit
 
 
 def with_option(subject: SearchedProgram, site: Site, jit: str, option: str) -> str:
-    return f"{jit}({option})" if jit.endswith("nnx.jit") else formulas.decorator(subject, site, jit, option)
+    """A `jit` decorator with an option. In old releases, `jax.jit` cannot take one without the function."""
+    needs_function = inspect.signature(jax.jit).parameters["fun"].default is inspect.Parameter.empty
+    if needs_function and not jit.endswith("nnx.jit"):
+        return f"{subject.module('functools', site)}.partial({jit}, {option})"
+    return f"{jit}({option})"
 
 
-def reads_or_acts(statement: Site) -> bool:
+def needs_python(statement: Site) -> bool:
     """Whether a statement surely needs to run in Python each time."""
-    return any(
-        statement.at(node).callee in _NEEDS_PYTHON and not _is_of_a_shape(node) for node in ast.walk(statement.node)
-    )
+    calls = (statement.at(node) for node in ast.walk(statement.node))
+    return any(call.callee in _NEEDS_PYTHON and not _converts_a_length(call.text) for call in calls)
 
 
-def _is_of_a_shape(node: ast.AST) -> bool:
-    return any(word in ast.unparse(node) for word in (".shape", "len(")) and ast.unparse(node).startswith(
-        ("int", "float")
-    )
+def _converts_a_length(call: str) -> bool:
+    """Whether a call is like `int(x.shape[0] / 2)`, which works under jit."""
+    return call.startswith(("int", "float")) and (".shape" in call or "len(" in call)
 
 
 def array_statements(subject: SearchedProgram, holder: Site, block: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -65,11 +78,10 @@ def array_statements(subject: SearchedProgram, holder: Site, block: Sequence[ast
     for node in block:
         site, run = holder.at(node), runs[-1]
         is_call = isinstance(node, ast.Expr) and node is not holder.file.tree.body[-1]  # The last one is displayed.
-        is_assignment = isinstance(node, (ast.Assign, ast.AugAssign)) and not any(
-            isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) for part in ast.walk(node)
-        )
+        sets_an_item = any(isinstance(target, ast.Subscript) for target in syntax.stores(node))
+        is_assignment = isinstance(node, (ast.Assign, ast.AugAssign)) and not sets_an_item
         computes = site in subject.ops_inside or any(flow.reads(name, node) for name in flow.assigned(run))
-        fits = (is_call or is_assignment) and computes and not reads_or_acts(site) and not subject.has_long_loop(site)
+        fits = (is_call or is_assignment) and computes and not needs_python(site) and not subject.has_long_loop(site)
         if fits and (run or not _fetches(node)):
             run.append(node)
         else:
@@ -78,13 +90,13 @@ def array_statements(subject: SearchedProgram, holder: Site, block: Sequence[ast
 
 
 def _fetches(statement: ast.stmt) -> bool:
-    """Whether it only takes a batch from the data."""
+    """Whether a statement only takes a batch from the data."""
     value = getattr(statement, "value", None)
     return all(isinstance(part, ast.Subscript) for part in getattr(value, "elts", [value]))
 
 
 def with_jit(subject: SearchedProgram, proposal: Proposal) -> list[Edit]:
-    """A proposal's edits, with the cell's statement that leads to them jitted; none if that cannot help."""
+    """A proposal's edits, with the cell's statement that leads to them jitted. Empty if that cannot help."""
     if (file := syntax.file_named(subject.file)) is None:
         return []
     cell, ops = Site(file, file.tree), {*subject.ops_inside.get(proposal.blamed.statement, ())}
@@ -104,16 +116,17 @@ def edits(
     """The edits that define the function, and call it in place of the statements.
 
     Args:
-        holder: Their loop or cell.
+        holder: The loop or the cell that the statements are in.
         inside: Edits to make to the statements as they move.
     """
     first, last = holder.at(statements[0]), holder.at(statements[-1])
     in_loop = isinstance(holder.node, ast.stmt)
     changing = set(flow.assigned([holder.node] if in_loop else statements))
     names, renamings = ({}, list(inside)) if inside else _parts_to_pass(subject, first, statements, changing)
-    body = (
-        syntax.edited_lines(renamings, first.node, last.node) if renamings else syntax.source_of(first.file, statements)
-    )
+    if renamings:
+        body = syntax.edited_lines(renamings, first.node, last.node)
+    else:
+        body = syntax.source_of(first.file, statements)
     written = ast.parse(body).body
     given = {name: text for text, name in names.items()}
     own = _own_names(first)
@@ -121,7 +134,7 @@ def edits(
     parameters, kinds, kept_outside = list[str](), dict[str, str](), list[str]()
     reads = {read.id: first.at(read) for node in statements for read in flow.free_reads(node)}
     for name in (name for name in syntax.variables(*written) if flow.first_use(name, written) == "read"):
-        kinds[name] = kind = "array" if name in given else _kind_at(subject, reads[name]) if name in reads else "other"
+        kinds[name] = kind = "array" if name in given else _kind_at(subject, reads.get(name))
         if kind not in ("int", "other") or name in changing or (kind == "int" and name in own):
             parameters.append(name)
         else:
@@ -129,34 +142,23 @@ def edits(
     static = tuple(name for name in parameters if kinds[name] == "int" and name not in changing)
     if len(static) == len(parameters):  # XLA would work the results out as it compiles.
         return []
-    results = [
-        name
-        for name in flow.assigned(written)
-        if name in given or _is_wanted(subject, last, name, written if in_loop else ())
-    ]
+    loop_body = written if in_loop else []
+    results = [name for name in flow.assigned(written) if name in given or _is_wanted(subject, last, name, loop_body)]
 
     name = syntax.unused_name(first, *(("step", "jitted_step") if in_loop else ("compute",)))
     is_in_place = not set(own).isdisjoint(kept_outside)
     place = None if is_in_place else _place_outside(first, [*parameters, *kept_outside])
     place = place or Edit(_outermost_loop(holder) if in_loop else first, "", adds="before")
-    jit, is_filtered = (
-        jit_for(subject, place.site, kinds.values()),
-        "eqx" in kinds.values() and "nnx" not in kinds.values(),
-    )
-    if static and not is_filtered:
-        jit = with_option(subject, place.site, jit, f"static_argnames={static!r}".replace("'", '"'))
+    jit = jit_for(subject, place.site, kinds.values(), static)
     returned = f"\nreturn {', '.join(results)}" if results else ""
     definition = f"@{jit}\ndef {name}({', '.join(parameters)}):\n{syntax.indented(first.file, body + returned)}"
 
     def argument(parameter: str) -> str:
         # `filter_jit` would compile again for each value of a Python number.
         is_number = parameter in reads and type(subject.value_of(reads[parameter])) in (int, float)
-        is_wrapped = is_filtered and is_number and parameter in changing
-        return (
-            formulas.fill(subject, first, "jnp.asarray(_0)", [parameter])
-            if is_wrapped
-            else given.get(parameter, parameter)
-        )
+        if jit.endswith("filter_jit") and is_number and parameter in changing:
+            return subject.fill(first, "jnp.asarray(_0)", [parameter])
+        return given.get(parameter, parameter)
 
     call = f"{name}({', '.join(map(argument, parameters))})"
     call = f"{', '.join(given.get(result, result) for result in results)} = {call}" if results else call
@@ -166,18 +168,25 @@ def edits(
     return [Edit(place.site, spaced, adds=place.adds), Edit(first, call, last.node)]
 
 
-def _is_wanted(subject: SearchedProgram, last: Site, name: str, written: Sequence[ast.stmt]) -> bool:
-    """A cell keeps its variables, but for a tree such as the gradients inside a loop's `written` body."""
-    if flow.is_read_after(last, name) or last.function is not last.file.tree or name == "_":
-        return flow.is_read_after(last, name)
-    is_tree = (
-        not arrays.is_device_array(subject.variables.get(name)) and kind_of(subject.variables.get(name)) != "other"
-    )
-    is_temporary = flow.first_use(name, written) == "assigned" and flow.reads(name, *written)
+def _is_wanted(subject: SearchedProgram, last: Site, name: str, loop_body: Sequence[ast.stmt]) -> bool:
+    """Whether the new function must return a variable.
+
+    A cell keeps all its variables, except a tree that only a loop's body uses, such as the gradients.
+    """
+    if flow.is_read_after(last, name):
+        return True
+    if last.function is not last.file.tree or name == "_":
+        return False
+    value = subject.variables.get(name)
+    is_tree = not arrays.is_device_array(value) and kind_of(value) != "other"
+    is_temporary = flow.first_use(name, loop_body) == "assigned" and flow.reads(name, *loop_body)
     return not (is_tree and is_temporary) or flow.is_read_in_another_cell(name, last.file)
 
 
-def _kind_at(subject: SearchedProgram, read: Site) -> str:
+def _kind_at(subject: SearchedProgram, read: Site | None) -> str:
+    """The `kind_of` the variable at a site. A local variable whose value is not known is taken to be an array."""
+    if read is None:
+        return "other"
     if (value := subject.value_of(read)) is not UNKNOWN:
         return kind_of(value)
     is_local = read.function is not read.file.tree and read.text in syntax.local_names(read.function)
@@ -197,11 +206,11 @@ def _own_names(site: Site) -> set[str]:
 def _parts_to_pass(
     subject: SearchedProgram, first: Site, statements: Sequence[ast.stmt], changing: set[str]
 ) -> tuple[dict[str, str], list[Edit]]:
-    """Names for what the call must evaluate, such as `self.params` or `X[i : i + n]`, and the edits that use them."""
+    """Parameter names for what the caller must evaluate, such as `self.w` or `X[i : i + n]`, and edits to use them."""
     names: dict[str, str] = {}
     renamings: list[Edit] = []
     assigned = set(flow.assigned(statements))
-    stored = {ast.unparse(n) for s in statements for n in ast.walk(s) if isinstance(getattr(n, "ctx", None), ast.Store)}
+    stored = set(map(ast.unparse, syntax.stores(*statements)))
 
     def is_passed(site: Site) -> bool:
         node, variables = site.node, set(syntax.variables(site.node))
@@ -229,17 +238,17 @@ def _parts_to_pass(
 
 
 def _outermost_loop(loop: Site) -> Site:
-    """A function that is defined inside a loop would be compiled in each of its rounds."""
+    """The outermost loop around a loop. A function defined inside that one would be compiled in each round."""
     around = [s for s in loop.outwards() if isinstance(s.node, (ast.For, ast.While)) and s.function is loop.function]
     return around[-1]
 
 
 def _place_outside(first: Site, names: Sequence[str]) -> Edit | None:
-    """Where the function is compiled only once: at the top level of a file, or in the cell that set up what it uses."""
+    """A place to define the function so that it compiles only once: a file's top level, or an earlier cell."""
     if first.function is not first.file.tree:
         return Edit([*first.outwards()][-1], "", adds="before")
-    found = {file: None for name in names for file in _cells_that_set(name, first)}
-    found = found or {file: None for name in syntax.variables(first.file.tree) for file in _cells_that_set(name, first)}
+    found = {_cell_that_sets(name, first) for name in names} - {None}
+    found = found or {_cell_that_sets(name, first) for name in syntax.variables(first.file.tree)}
     latest = next((file for file in syntax.cells_with("") if file in found), None)
     if latest is None:
         return None
@@ -247,11 +256,12 @@ def _place_outside(first: Site, names: Sequence[str]) -> Edit | None:
     return Edit(Site(latest, latest.tree.body[-1]), "", adds="before" if is_shown else "after")
 
 
-def _cells_that_set(name: str, statement: Site) -> Iterator[File]:
+def _cell_that_sets(name: str, statement: Site) -> File | None:
+    """The latest cell that sets a variable, other than the statement's own cell and cells with a magic."""
     for file in syntax.cells_with(name):
         is_this_cell = file is statement.file or statement.line_text in file.text  # Or an earlier form of it.
         defined = [node.name for node in file.tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
         assignments = [node for node in file.tree.body if isinstance(node, (ast.Assign, ast.AnnAssign))]
         if not is_this_cell and "get_ipython()" not in file.text and name in (*defined, *flow.assigned(assignments)):
-            yield file
-            return
+            return file
+    return None

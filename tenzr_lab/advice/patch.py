@@ -30,7 +30,7 @@ class Change:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Patch:
-    """Changes that were run together, exactly as they stand here. `print` shows a unified diff."""
+    """Changes that were run together, exactly as they are given here. `print` shows a unified diff."""
 
     gain: float
     """Before ÷ after, as measured with all of the changes applied."""
@@ -46,16 +46,16 @@ class Patch:
 
 
 def cell_name(source: str) -> str:
-    """What tracebacks call the latest run of a cell."""
+    """The name that tracebacks give the latest run of a cell, such as `In[3]`."""
     history = vars(sys.modules["__main__"]).get("_ih", ())
     for number in range(len(history) - 1, 0, -1):
-        if as_typed(source).strip() == as_typed(_body(history[number])).strip():
+        if as_typed(source).strip() == as_typed(_body_of_magic(history[number])).strip():
             return f"In[{number}]"
     return "a cell"
 
 
-def _body(source: str) -> str:
-    """That of a cell magic."""
+def _body_of_magic(source: str) -> str:
+    """The body of a cell magic, from the call that IPython has made of it. Any other source stays as it is."""
     match = re.fullmatch(r"(?s).*\.(?:run_cell_magic|tenzr_async)(\(.*\))\s*", source)
     try:
         return str(ast.literal_eval(match[1])[-1]) if match else source
@@ -64,7 +64,7 @@ def _body(source: str) -> str:
 
 
 def as_typed(source: str) -> str:
-    """A cell with its `%` and `!` lines, which IPython has turned into calls."""
+    """A cell as the user typed it, with the `%` and `!` lines that IPython has turned into calls."""
 
     def typed(call: re.Match[str]) -> str:
         try:

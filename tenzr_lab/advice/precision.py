@@ -1,6 +1,6 @@
 """Trying a change of precision. It never joins the patch: it is listed apart, with its errors beside its gain."""
 
-import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,34 +16,33 @@ from tenzr_lab.advice.trial import Trials
 from tenzr_lab.advice.versions import Version
 from tenzr_lab.errors import StoppedShort
 
-OUTCOME = "changes precision"
 _KEEP = "_tenzr_keep"
 
 
 def tried(trials: Trials, version: Version, prospect: Prospect, target: str) -> Iterator[Tried]:
-    """The change on top of the latest version; nothing if it does not fit the code."""
+    """Try a change of precision on top of the latest version. It yields nothing if the change does not fit the code."""
     proposal, changed = prospect.proposal, version.after(prospect.proposal.edits)
     assert proposal.gradient is not None
     try:
-        new = trials.first_run(changed, trials.original.guard)
+        new = trials.first_run(changed)
     except Exception:  # noqa: BLE001 (the edit is a guess about the user's code)
         return
     try:
-        verdict = trials.judged(trials.kept[-1], new, proposal.aims)
-        outcome, remark = verdict.outcome, "; ".join([reporting.figures(verdict), *verdict.costs])
+        verdict = trials.judged(new, proposal.aims)
+        outcome: str = verdict.outcome
+        remark = "; ".join([reporting.figures(verdict), *verdict.costs])
         if outcome == "pays":
-            kept = Edit(proposal.gradient, f"{_KEEP}({proposal.gradient.text})")
-            before, after = (_first_gradient(trials, version.after([*e, kept])) for e in ((), proposal.edits))
-            benefit = reporting.Reporter(True, target).benefit(verdict)
-            errors = _errors(before, after)
-            outcome, remark = OUTCOME, f"{benefit} (measured: {remark}), and {errors}"  # type: ignore[assignment]
+            keeping = Edit(proposal.gradient, f"{_KEEP}({proposal.gradient.text})")
+            before = _first_gradient(trials, version.after([keeping]))
+            after = _first_gradient(trials, version.after([*proposal.edits, keeping]))
+            benefit = reporting.Reporter(is_one_call=True, target=target).benefit(verdict)
+            outcome, remark = "changes precision", f"{benefit} (measured: {remark}), and {_errors(before, after)}"
     except StoppedShort as stopped:
         outcome, remark = "not measured", str(stopped)
     finally:
         new.release()
     line, changes = version.original_line(proposal.line), changed.changes(version)
-    source = version.line_as_shown(proposal.blamed)
-    yield Tried(prospect.rule.name, line, source, reporting.changed_lines(changes)[1], outcome, remark, changes)
+    yield Tried(prospect.rule.name, line, reporting.changed_lines(changes)[1], outcome, remark, changes)
 
 
 def _first_gradient(trials: Trials, version: Version) -> list[list[np.ndarray]]:
@@ -51,7 +50,8 @@ def _first_gradient(trials: Trials, version: Version) -> list[list[np.ndarray]]:
     found: list[list[np.ndarray]] = []
 
     def store(*parts: list[Any]) -> None:
-        found.extend([] if found else [[np.array(leaf, np.float32) for leaf in part] for part in parts])
+        if not found:
+            found.extend([np.array(leaf, np.float32) for leaf in part] for part in parts)
 
     def keep(result: Any) -> Any:
         parts = result if type(result) is tuple and len(result) == 2 else [result]
@@ -60,7 +60,7 @@ def _first_gradient(trials: Trials, version: Version) -> list[list[np.ndarray]]:
         return result
 
     try:
-        trials.first_run(version, trials.original.guard, **{_KEEP: keep}).release()
+        trials.first_run(version, **{_KEEP: keep}).release()
         jax.effects_barrier()
     except StoppedShort:
         raise
@@ -77,15 +77,12 @@ def _is_float(leaf: Any) -> bool:
 
 def _errors(before: list[list[np.ndarray]], after: list[list[np.ndarray]]) -> str:
     def error(old: list[np.ndarray], new: list[np.ndarray]) -> str:
-        norm = functools.partial(np.linalg.norm, ord=2)
-        apart = norm([np.linalg.norm(b - a) for a, b in zip(old, new, strict=True)])
-        return f"{units.significant(100 * apart / max(norm([*map(np.linalg.norm, old)]), 1e-30), 2)}%"
+        apart = math.hypot(*(np.linalg.norm(b - a) for a, b in zip(old, new, strict=True)))
+        size = math.hypot(*map(np.linalg.norm, old))
+        return f"{units.significant(100 * apart / max(size, 1e-30), 2)}%"
 
     # `value_and_grad` gives the loss first, and `grad` with `has_aux` the gradient.
-    is_loss_first = len(before) == 2 and before[0][0].ndim == 0
-    gradient = f"the gradient by {error(before[is_loss_first], after[is_loss_first])} of its norm"
-    return (
-        f"the first step's loss is off by {error(before[0][:1], after[0][:1])}, {gradient}"
-        if is_loss_first
-        else f"the first step is off: {gradient}"
-    )
+    if len(before) == 2 and before[0][0].ndim == 0:
+        loss, gradient = error(before[0][:1], after[0][:1]), error(before[1], after[1])
+        return f"the first step's loss is off by {loss}, the gradient by {gradient} of its norm"
+    return f"the first step is off: the gradient by {error(before[0], after[0])} of its norm"

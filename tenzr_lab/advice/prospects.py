@@ -8,31 +8,32 @@ from collections.abc import Iterator, Sequence
 
 from tenzr_lab.advice import outlining, rules
 from tenzr_lab.advice.proposal import Proposal, Rule, SearchedProgram
-from tenzr_lab.advice.trial import LEAST_SAVING
+from tenzr_lab.advice.verdicts import LEAST_SAVING
 
-_LEAST_SHARE = 0.15  # Of the guessed time. A change must save 23% to gain 1.3×, and the guess is rough.
-_LEAST_SHARE_WHEN_TUNING = 0.02
-_SHARE_OF_AN_IDEA, _SECONDS_OF_AN_IDEA = 0.4, 5e-3
+_LEAST_SHARE = 0.15  # A change must save 23% of the time to gain 1.3×, and the guess is rough.
+_LEAST_SHARE_WHEN_TUNING = 0.02  # A small cause may matter once a larger one is gone, and there is time to try it.
+_SHARE_OF_AN_IDEA, _SECONDS_OF_AN_IDEA = 0.4, 5e-3  # No trial backs an idea, so its cause must look large.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prospect:
-    """A proposal, weighed against all of the run."""
+    """A proposal, with a guess at how much it matters to the whole run."""
 
     rule: Rule
     proposal: Proposal
     saving: float
     """A guess at the seconds that it saves in all; 0 for one that is not about time."""
     share: float
+    """The saving, as a share of the run's guessed time."""
 
     @property
     def key(self) -> object:
-        """The same for the same change, wherever its lines are by now."""
+        """A key that stays the same for the same change, wherever other edits move its lines."""
         return self.rule.name, *((edit.site.text, edit.text) for edit in self.proposal.edits)
 
     @property
     def cause(self) -> str:
-        """What an idea would say; empty unless it looks large."""
+        """The sentence for an idea. It is empty unless the saving looks large."""
         is_large = self.share >= _SHARE_OF_AN_IDEA and self.saving >= _SECONDS_OF_AN_IDEA
         return (self.proposal.cause or self.rule.cause) if is_large else ""
 
@@ -52,10 +53,12 @@ class Prospect:
 @functools.cache
 def all_rules() -> list[Rule]:
     modules = pkgutil.iter_modules(rules.__path__, f"{rules.__name__}.")
-    return [importlib.import_module(module.name).RULE for module in modules]
+    members = (member for module in modules for member in vars(importlib.import_module(module.name)).values())
+    return sorted((member for member in members if isinstance(member, Rule)), key=lambda rule: rule.name)
 
 
 def proposals(subject: SearchedProgram) -> Iterator[tuple[Rule, Proposal]]:
+    """Every rule's proposals for one program."""
     for rule in all_rules():
         for proposal in rule.find(subject):
             yield rule, proposal
@@ -65,7 +68,7 @@ def proposals(subject: SearchedProgram) -> Iterator[tuple[Rule, Proposal]]:
 
 
 def of_run(parts: Sequence[SearchedProgram]) -> list[Prospect]:
-    """The proposals that could clear the bar, the most promising first, and those that are not about time last."""
+    """The proposals that could gain enough, the most promising first, and those that are not about time last."""
     merged: dict[object, tuple[Rule, Proposal, float]] = {}
     for part in parts:
         # A line that runs several times, as in a helper, gives one proposal for all of them.

@@ -1,6 +1,7 @@
 """Putting what a search found into words: the advice, the ideas, and the list of what else was tried."""
 
 import ast
+import collections
 import dataclasses
 import difflib
 import math
@@ -12,13 +13,13 @@ from tenzr_lab.advice import flow, patch, syntax
 from tenzr_lab.advice.notes import Advice, Tried
 from tenzr_lab.advice.patch import Change, Measure
 from tenzr_lab.advice.prospects import Prospect
-from tenzr_lab.advice.trial import Verdict
+from tenzr_lab.advice.verdicts import Verdict
 from tenzr_lab.advice.versions import Version
 from tenzr_lab.notes import Note, Wording
 
 _ADVICE = Wording("advice", "{what}: {benefit} (measured: {figures}, {agreement}){but}.{caveat}")
 _IDEA = Wording("idea", "{cause} Add {flag} to try a change.")
-_MOST_IDEAS = 2
+_MOST_IDEAS = 2  # More would crowd the first screen.
 _BENEFITS = {
     "run": "{}× faster",
     "cell": "the cell runs {}× faster",
@@ -36,9 +37,9 @@ class Step:
     after: Version
     verdict: Verdict
     stacked: Sequence[str] = ()
-    """The lists that it turns into arrays."""
+    """The lists that the change turns into arrays."""
     dropped: Sequence[str] = ()
-    """The variables that it no longer sets."""
+    """The variables that the cell no longer sets."""
 
     def lines(self) -> tuple[str, str]:
         return changed_lines(self.after.changes(self.before))
@@ -54,22 +55,28 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Reporter:
-    """What the words for a gain depend on."""
+    """Puts gains into words, for one search."""
 
     is_one_call: bool
     target: str
     shortened: str = ""
-    """Which of a loop's rounds were run, if not all."""
+    """A phrase for the rounds of a loop that were run, if not all were."""
 
     def measure(self, verdict: Verdict) -> Measure:
-        return verdict.aim if verdict.aim != "time" else "run" if self.is_one_call else "cell"
+        if verdict.aim != "time":
+            return verdict.aim
+        return "run" if self.is_one_call else "cell"
 
     def benefit(self, verdict: Verdict) -> str:
         where = f" on {self.target}" if self.target and verdict.aim == "memory" else ""
         return _BENEFITS[self.measure(verdict)].format(units.significant(verdict.gain, 2)) + where
 
+    @property
+    def _on_rounds(self) -> str:
+        return f" on {self.shortened}" if self.shortened else ""
+
     def figures(self, verdict: Verdict) -> str:
-        return figures(verdict) + (f" on {self.shortened}" if self.shortened else "")
+        return figures(verdict) + self._on_rounds
 
     def summary(self, verdict: Verdict) -> str:
         return f"{self.benefit(verdict)} (measured: {self.figures(verdict)})."
@@ -78,23 +85,18 @@ class Reporter:
         """A note for each step, in order. The last of several also has the `summary` of them all."""
         for order, step in enumerate(steps):
             prospect, verdict, (replaces, change) = step.prospect, step.verdict, step.lines()
-            caveats = [prospect.proposal.caveat]
-            if step.stacked:
-                caveats.append(f"Afterwards {units.listing([*step.stacked])} is an array, and no longer a list.")
-            if step.dropped:
-                caveats.append(f"The cell no longer sets {units.listing([*step.dropped], 20)}.")
-            caveats += _resets(step)
+            caveats = list(_caveats(step))
             if order and step is steps[-1]:
                 caveats.append(f"Together: {summary}")
             costs, blamed = [*verdict.digit_costs, *verdict.costs], prospect.proposal.blamed
             what = _what_to_do(step.source, replaces, change, is_own_line=blamed.function is blamed.file.tree)
             but = f", but {' and '.join(costs)}" if costs else ""
-            caveat = "".join(f" {caveat}" for caveat in caveats if caveat)
+            caveat = "".join(f" {caveat}" for caveat in caveats)
             is_one_line = "\n" not in replaces.strip() + change.strip()
             edit = f"`{units.clip(replaces.strip(), 60)}` → `{change.strip()}`" if is_one_line else what
             if blamed.function is not blamed.file.tree:
                 edit = f"in {getattr(blamed.function, 'name', 'a lambda')} ({_place(blamed)}), {edit}"
-            gain = self.benefit(verdict) + (f" on {self.shortened}" if self.shortened else "")
+            gain = self.benefit(verdict) + self._on_rounds
             note = _ADVICE.at(
                 step.line,
                 step.source,
@@ -118,8 +120,18 @@ class Reporter:
             yield Advice(note.kind, note.line, note.message, source=note.source, fields=note.fields)
 
 
+def _caveats(step: Step) -> Iterator[str]:
+    if step.prospect.proposal.caveat:
+        yield step.prospect.proposal.caveat
+    if step.stacked:
+        yield f"Afterwards {units.listing([*step.stacked])} is an array, and no longer a list."
+    if step.dropped:
+        yield f"The cell no longer sets {units.listing([*step.dropped], 20)}."
+    yield from _resets(step)
+
+
 def _resets(step: Step) -> Iterator[str]:
-    """Running an earlier cell again, to take in a change, would also undo what later cells did to its variables."""
+    """A warning for each changed earlier cell that, if run again, would undo what later cells did to its variables."""
     for original, text in step.after.texts.items():
         cell = syntax.file_named(original) if syntax.is_cell(original) and original != step.after.cell else None
         if cell is not None and text != step.before.texts.get(original):
@@ -147,12 +159,12 @@ def others(tried: Iterable[Step], kept: Sequence[Step]) -> list[Tried]:
         verdict, key = step.verdict, (step.prospect.rule.name, step.source)
         if verdict.outcome != "does not fit" and key not in advised and key not in found:
             remark = "; ".join(filter(None, [verdict.remark, figures(verdict), *verdict.costs]))
-            found[key] = Tried(key[0], step.line, step.source, step.lines()[1], verdict.outcome, remark)
+            found[key] = Tried(key[0], step.line, step.lines()[1], verdict.outcome, remark)
     return list(found.values())
 
 
 def ideas(untried: Sequence[Prospect], cell: str, flag: str) -> Iterator[Note]:
-    """A note for each large cause. `flag` is how to ask for a trial."""
+    """A note for each large cause whose change was not tried. `flag` is how the user would ask for a trial."""
     said = list[Prospect]()
     for prospect in untried:
         if (cause := prospect.cause) and len(said) < _MOST_IDEAS and not any(map(prospect.overlaps, said)):
@@ -163,38 +175,38 @@ def ideas(untried: Sequence[Prospect], cell: str, flag: str) -> Iterator[Note]:
 
 
 def _place(site: syntax.Site) -> str:
-    """The cell or the file, and the line."""
+    """A site's cell or file and its line, as in `In[3], line 2`."""
     name = site.file.name
     return f"{patch.cell_name(site.file.text) if syntax.is_cell(name) else os.path.basename(name)}, line {site.line}"
 
 
 def figures(verdict: Verdict) -> str:
-    """`5.8 ms → 0.21 ms`; empty if nothing was measured."""
+    """A verdict's figures, as in `5.8 ms → 0.21 ms`. Empty if nothing was measured."""
     unit = units.size if verdict.aim == "memory" else units.seconds
     return "" if math.isnan(verdict.before) else f"{unit(verdict.before)} → {unit(verdict.after)}"
 
 
+_Hunk = collections.namedtuple("_Hunk", "tag old_start old_end new_start new_end")
+
+
 def changed_lines(changes: Sequence[Change]) -> tuple[str, str]:
-    """The whole statements that changes replace, and what takes their place. What goes elsewhere says where."""
+    """The whole statements that changes replace, and the new ones. Lines for another cell get a comment on where."""
     old, new = list[str](), list[str]()
     for change in changes:
         before, after = change.before.split("\n"), change.after.split("\n")
-        hunks = [
-            hunk for hunk in difflib.SequenceMatcher(None, before, after, False).get_opcodes() if hunk[0] != "equal"
-        ]
-        if all(hunk[0] == "insert" for hunk in hunks) and len(changes) > 1:
-            new += [
-                f"# Add to {change.where}:",
-                *(line for h in hunks for line in after[h[3] : h[4]] if line),
-                "# Then:",
-            ]
+        opcodes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+        hunks = [_Hunk(*opcode) for opcode in opcodes if opcode[0] != "equal"]
+        if all(hunk.tag == "insert" for hunk in hunks) and len(changes) > 1:
+            added = [line for hunk in hunks for line in after[hunk.new_start : hunk.new_end] if line]
+            new += [f"# Add to {change.where}:", *added, "# Then:"]
             continue
-        _, _, _, first, stop = hunks[0]
-        if hunks[0][0] == "insert" and len(hunks) > 1 and all("import " in line for line in after[first:stop]):
-            new, hunks = [*after[first:stop], *new], hunks[1:]
-        start, end = _whole_statements(change.before, hunks[0][1], hunks[-1][2])
+        imports = after[hunks[0].new_start : hunks[0].new_end]
+        if hunks[0].tag == "insert" and len(hunks) > 1 and all("import " in line for line in imports):
+            new, hunks = [*imports, *new], hunks[1:]
+        first, last = hunks[0], hunks[-1]
+        start, end = _whole_statements(change.before, first.old_start, last.old_end)
         old += before[start:end]
-        new += after[hunks[0][3] - (hunks[0][1] - start) : hunks[-1][4] + (end - hunks[-1][2])]
+        new += after[first.new_start - (first.old_start - start) : last.new_end + (end - last.old_end)]
     return "\n".join(old), "\n".join(new)
 
 
@@ -202,11 +214,10 @@ def _whole_statements(text: str, start: int, end: int) -> tuple[int, int]:
     """A range of lines, counted from 0, widened so that it has at least one line and cuts no simple statement."""
     end = max(end, start + 1)
     try:
-        simple = [
-            node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt) and not hasattr(node, "body")
-        ]
-    except SyntaxError:  # It has a magic.
+        tree = ast.parse(text)
+    except SyntaxError:  # The text has a magic.
         return start, end
+    simple = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
     spans = [(node.lineno - 1, node.end_lineno or 0) for node in simple]
     touched = [(first, last) for first, last in spans if first < end and start < last]
     return min([start, *(first for first, _ in touched)]), max([end, *(last for _, last in touched)])

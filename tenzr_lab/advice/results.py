@@ -6,7 +6,7 @@ import pickle
 import random
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,16 +20,16 @@ from tenzr_lab.program.ir import type_text
 from tenzr_lab.timing import copies
 
 Leaves = dict[str, Any]
-"""By its path: each array and number in a variable, and a text that describes each other thing."""
+"""The contents of one variable by their paths: each array and number itself, and a description of each other thing."""
 Results = dict[str, Leaves]
-"""By variable."""
+"""The leaves of each variable."""
 
 SHOWN, READ, RANDOM = "what the cell shows", "the values that Python reads", "the state of random numbers"
 _DELETED = "a deleted array"
 
 
 class Differs(Exception):
-    """The text says how the results differ."""
+    """Edited code does not do what the original does. The message says how."""
 
 
 class Pair(NamedTuple):
@@ -43,19 +43,19 @@ class Pair(NamedTuple):
 @dataclasses.dataclass
 class Comparison:
     pairs: dict[str, Pair] = dataclasses.field(default_factory=dict)
-    """By path, the numbers that the code computed."""
+    """The numbers that the code computed, by their paths."""
     stacked: list[str] = dataclasses.field(default_factory=list)
     """The lists that have become arrays."""
 
 
-def leaves(name: str, value: Any, original_of: Callable[[Any], Any]) -> Leaves:
-    """`original_of` gives the array that one was copied from, so that one which no run changed needs no comparing."""
+def leaves(name: str, value: Any, originals: Mapping[int, Any]) -> Leaves:
+    """A variable's leaves. `originals` maps the `id` of a copied array to its original, which needs no comparing."""
     found: Leaves = {}
     for path, part in _parts(name, value, set(), with_scalars=True):
         if arrays.is_ref_class(type(part)):
             part = part[...]
         if arrays.is_device_array(part):
-            leaf = _DELETED if part.is_deleted() else original_of(part)
+            leaf = _DELETED if part.is_deleted() else originals.get(id(part), part)
         elif isinstance(part, (np.ndarray, np.generic)) and part.dtype.kind not in "OSUMm":
             leaf = part.copy()
         elif isinstance(part, (float, complex, int)):
@@ -70,7 +70,7 @@ def leaves(name: str, value: Any, original_of: Callable[[Any], Any]) -> Leaves:
 
 
 def _parts(path: str, value: Any, seen: set[int], *, with_scalars: bool) -> Iterator[objects.Named]:
-    """Of a library's object only the arrays count: its other fields may hold a clock or a cache."""
+    """A value and all that is in it. In a library's object only arrays count, since it may hold a clock or a cache."""
     if with_scalars or arrays.is_device_array(value):
         yield path, value
     if (package := str(type(value).__module__).partition(".")[0]) in ("pandas", "scipy", "torch"):
@@ -85,11 +85,12 @@ def _parts(path: str, value: Any, seen: set[int], *, with_scalars: bool) -> Iter
     seen.add(id(value))
     for label, child in inside:
         yield from _parts(label, child, seen, with_scalars=with_scalars)
-    if type(value) in (list, tuple):  # One may well appear twice, and two copies of it would be the same.
+    if type(value) in (list, tuple):  # A list that appears twice must read the same as two copies of it.
         seen.discard(id(value))
 
 
 def _arrays_in(path: str, value: Any, package: str) -> Iterator[objects.Named]:
+    """The numbers in a table, a sparse matrix or a tensor of pandas, SciPy or PyTorch."""
     if hasattr(value, "columns"):
         yield from ((f"{path}[{name!r}]", np.asarray(column)) for name, column in value.items())
     elif hasattr(value, "nnz"):
@@ -109,20 +110,22 @@ def unsteady(first: Results, second: Results) -> set[str]:
     """The paths that differ between two runs of the same code, as a reading of the clock does."""
     found = set()
     for name in first.keys() & second.keys():
-        for path, old in first[name].items():
-            new = second[name].get(path)
-            if (
-                old is not new
-                and (
-                    _type(old) != _type(new) or not (_pair(old, new).difference.agrees if _is_data(old) else old == new)
-                )
-            ) or (isinstance(old, float) and old != new and not math.isnan(old) and not _is_from_an_array(old)):
-                found.add(path)
+        found |= {path for path, old in first[name].items() if not _is_steady(old, second[name].get(path))}
     return found
 
 
+def _is_steady(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if _type(old) != _type(new):
+        return False
+    if isinstance(old, float) and not math.isnan(old) and not _is_from_an_array(old):
+        return old == new  # Two readings of the clock agree in most of their digits.
+    return _pair(old, new).difference.agrees if _is_data(old) else old == new
+
+
 def compare(old: Results, new: Results, ignored: Collection[str]) -> Comparison:
-    """Raises `Differs` for anything but a difference in the digits. `ignored` has variables and paths."""
+    """Pair the numbers of two runs, and raise `Differs` if anything else differs. `ignored` has variables and paths."""
     found = Comparison()
     for name in (name for name in old if name not in ignored):
         if name == READ and [*map(_type, old[name].values())] != [*map(_type, new.get(name, {}).values())]:
@@ -137,8 +140,8 @@ def compare(old: Results, new: Results, ignored: Collection[str]) -> Comparison:
             after = news.get(path, "nothing")
             if before is after or before is _DELETED:
                 continue
-            if (types := (_type(before), _type(after)))[0] != types[1] and name not in found.stacked:
-                raise Differs(f"{path} would be {types[1]}, and not {types[0]}")
+            if _type(before) != _type(after) and name not in found.stacked:
+                raise Differs(f"{path} would be {_type(after)}, and not {_type(before)}")
             if _is_data(before):
                 found.pairs[path] = _pair(before, after)
             elif before != after:
@@ -154,6 +157,7 @@ def numbers(results: Results, stacked: Collection[str]) -> Mapping[str, Any]:
 
 
 def _rows(name: str, leaves: Leaves) -> np.ndarray | None:
+    """A list of arrays of one type, stacked into one array. None for any other variable."""
     items = [leaf for path, leaf in leaves.items() if path != name]
     is_list = isinstance(leaves[name], str) and leaves[name].startswith("a list")
     if not is_list or len({*map(_type, items)}) != 1 or not _is_data(items[0]):
@@ -162,7 +166,7 @@ def _rows(name: str, leaves: Leaves) -> np.ndarray | None:
 
 
 def _as_array(name: str, old: Leaves, new: Any) -> np.ndarray | None:
-    """If a list of arrays has become one array, the list's rows."""
+    """If a list of arrays has become one array of the same size, the old list stacked into one."""
     if not arrays.is_device_array(new) or not arrays.is_device_array(next(reversed(old.values()))):
         return None
     rows, host = _rows(name, old), _on_host(new)
@@ -174,6 +178,7 @@ def _is_data(leaf: Any) -> bool:
 
 
 def _is_from_an_array(number: float) -> bool:
+    """Whether a Python float has only the digits of a float32."""
     with np.errstate(over="ignore"):
         return float(np.float32(number)) == number
 
@@ -183,7 +188,9 @@ def _type(leaf: Any) -> str:
         return type_text(leaf.aval)
     if isinstance(leaf, (np.ndarray, np.generic)):
         return f"NumPy's {leaf.dtype}{list(leaf.shape)}"
-    return ("a text" if leaf[0] in "'\"" else leaf) if isinstance(leaf, str) else f"a Python {type(leaf).__name__}"
+    if isinstance(leaf, str):
+        return "a text" if leaf[0] in "'\"" else leaf
+    return f"a Python {type(leaf).__name__}"
 
 
 def _on_host(leaf: Any) -> np.ndarray:
@@ -199,7 +206,7 @@ def _pair(old: Any, new: Any) -> Pair:
 
 
 def digits(pairs: Sequence[Pair]) -> tuple[str, list[str]]:
-    """How well results that agree do so, and the cost in digits if there is one."""
+    """A phrase for how closely the results agree, and one for the digits that are lost, if those are many."""
     if not (inexact := [pair for pair in pairs if pair.difference.relative]):
         return "same result", []
     if not all(pair.difference.is_close for pair in inexact):

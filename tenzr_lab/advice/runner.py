@@ -29,9 +29,9 @@ from tenzr_lab.timing.copies import Copies, Originals
 from tenzr_lab.timing.measure import Task, wait
 from tenzr_lab.timing.rerun import Cell
 
-_MAX_OPS = 2000
+_MAX_OPS = 2000  # The rules need no more of a run than this many ops.
 _ALTERS_A_CLASS = "this change needs a class of yours to be altered for a while; --tune allows that"
-_COPIES_AT_A_TIME = 3
+_COPIES_AT_A_TIME = 3  # The original, the best version so far, and the version on trial.
 _REST = 0.01  # Calls in a tight loop find XLA's threads awake, which saves a short cell most of its time.
 
 
@@ -46,14 +46,15 @@ class Start:
     originals: Originals = dataclasses.field(default_factory=Originals)
     restore_random: Callable[[], None] = lambda: None
     real_arrays: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    """For each array that was copied before the cell ran, by its `id`, that of the user's own."""
+    """Maps the `id` of each array that was copied before the cell ran to the `id` of the user's own array."""
     expected_error: tuple[type, str] | None = None
-    """Where a line fails because a loop before it was cut short, as a plot of all the losses does. Runs end there."""
+    """The error of a line that needs all the rounds of a loop that was cut short, such as a plot. Runs end there."""
 
     @classmethod
     def saved(cls, cell: Cell) -> "Start":
         """Copies the variables now, before the cell's real run changes them. Raises `StoppedShort` if it cannot."""
-        (real := cls(cell, {**cell.globals, **cell.locals}, is_pure=False)).find_originals()
+        real = cls(cell, {**cell.globals, **cell.locals}, is_pure=False)
+        real.find_originals()
         with settings.without_recording(), isolation.without_warnings():
             saved = Copies(real.originals, {})
             variables = saved.of_namespace(real.variables)
@@ -64,7 +65,7 @@ class Start:
         return cls(cell, variables, False, Originals({}, members, stand_ins), isolation.random_states(), ids)
 
     def find_originals(self) -> None:
-        """Raises `StoppedShort` if the code cannot run on copies."""
+        """Find the values that a run needs copies of. Raises `StoppedShort` if the code cannot run on copies."""
         try:
             code = compile(self.cell.tree, self.cell.file, "exec", dont_inherit=True)
         except SyntaxError:
@@ -86,7 +87,7 @@ class Start:
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """All runs must be inside this."""
+        """Hide the runs inside from the workbench, and hide or undo their effects. Every run must be inside this."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(settings.unobserved())
             stack.enter_context(isolation.without_warnings())
@@ -101,16 +102,12 @@ class Start:
 def place_of(error: Exception) -> tuple[type, str]:
     """An error's type, and the line of the cell that led to it."""
     frames = traceback.walk_tb(error.__traceback__)
-    lines = (
-        linecache.getline(frame.f_code.co_filename, line)
-        for frame, line in frames
-        if sources.is_top_level(frame.f_code)
-    )
-    return type(error), next(lines, "")
+    places = ((frame.f_code.co_filename, line) for frame, line in frames if sources.is_top_level(frame.f_code))
+    return type(error), next((linecache.getline(*place) for place in places), "")
 
 
 class _Statement(NamedTuple):
-    """One of an earlier cell or a file, with the variables that it sees and the class that it is in, if any."""
+    """A statement of an earlier cell or a file, with the variables that it sees and the class it is in, if any."""
 
     code: types.CodeType
     variables: dict[str, Any]
@@ -120,8 +117,8 @@ class _Statement(NamedTuple):
 class Runner:
     """One version of the code, with its own copies. Its jitted functions stay warm from one run to the next."""
 
-    def __init__(self, start: Start, version: Version, own_builtins: Mapping[str, Any] | None = None) -> None:
-        self.version, self._start, originals = version, start, start.originals
+    def __init__(self, start: Start, version: Version, own_builtins: Mapping[str, Any]) -> None:
+        self.version, self.start, originals = version, start, start.originals
         self._earlier = [self._prepared(*found) for found in version.statements_to_rerun()]
         self._fresh_traces: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         if start.is_pure:
@@ -133,7 +130,7 @@ class Runner:
             self._fresh_traces = settings.fresh_traces()
         self._shown: list[Any] = []
         self._rounds = collections.Counter[int]()
-        own = {"print": self._show, rerun.WAIT: self._show, "__import__": self._import, **(own_builtins or {})}
+        own = {"print": self._show, rerun.WAIT: self._show, "__import__": self._import, **own_builtins}
         self._copies = Copies(originals, own | shortening.functions(self._rounds), version.recode)
         self._namespace = self._copies.of_namespace(start.variables)
         self._rebound: list[Callable[[], object]] | None = None
@@ -141,14 +138,15 @@ class Runner:
         self._code = self._compiled([*map(rerun.waiting, tree.body)], version.cell)
         self.assigned = bytecode.assigned_names(self._code)
         self._changing: list[str] = list(self.assigned)
+        """The variables that may hold new arrays after a run, and so must be waited for."""
 
     def _compiled(self, statements: list[ast.stmt], original: str) -> types.CodeType:
         tree = ast.fix_missing_locations(ast.Module(statements, []))
         return compile(tree, self.version.name_of(original), "exec", dont_inherit=True)
 
     def _prepared(self, original: str, class_name: str | None, statement: ast.stmt) -> _Statement:
-        """What a statement of an earlier cell or a file reads must be copied too, though the cell may not reach it."""
-        start, real = self._start, self.version.namespace_of(original)
+        """Compile a statement of an earlier cell or a file, and add what it reads to the values that get copied."""
+        start, real = self.start, self.version.namespace_of(original)
         namespace = start.originals.stand_ins.get(id(real), real) if isinstance(real, dict) else start.variables
         code = self._compiled([statement], original)
         if start.is_pure and class_name is not None:
@@ -178,7 +176,7 @@ class Runner:
         self._shown.clear()
         self._rounds.clear()
         self._copies.reset()
-        self._start.restore_random()
+        self.start.restore_random()
         for rebind in self._rebound or ():
             rebind()
 
@@ -192,12 +190,13 @@ class Runner:
                     getattr(value, "__set_name__", lambda *_: None)(namespace[class_name], name)
                     self._rebind(type.__setattr__, namespace[class_name], name, value)
                     continue
-                # So too where the function has been imported by name.
+                # A module that has imported the old function by name gets the new one too.
                 old, others = namespace.get(name), map(vars, self._copies.modules.values())
                 for each in (namespace, *(other for other in others if callable(old) and other.get(name) is old)):
                     self._rebind(each.__setitem__, name, value)
 
     def _rebind(self, function: Callable[..., object], *args: Any) -> None:
+        """Make one binding now, and again after each `reset`."""
         assert self._rebound is not None
         self._rebound.append(functools.partial(function, *args))
         function(*args)
@@ -208,7 +207,7 @@ class Runner:
         try:
             exec(self._code, self._namespace)
         except Exception as error:
-            if place_of(error) != self._start.expected_error:
+            if place_of(error) != self.start.expected_error:
                 raise
         _wait_for_all([self._namespace.get(name) for name in self._changing])
 
@@ -218,8 +217,8 @@ class Runner:
 
     @property
     def task(self) -> Task:
-        """When a cell is tuned, it is timed as a notebook runs it: read anew, and with the processor at rest."""
-        if self._start.is_pure or (read := self._start.cell.read) is None:
+        """The task to time. With `--tune` the cell runs as in a notebook: parsed anew, with the processor at rest."""
+        if self.start.is_pure or (read := self.start.cell.read) is None:
             return Task(self.run, prepare=self.reset)
         text = self.version.text_of(self.version.cell)
 
@@ -234,7 +233,7 @@ class Runner:
         return Task(run, prepare=prepare)
 
     def watched(self, guard: Guard) -> Results:
-        """The results of a run under a guard. If that has a seed, all the run's floats have other last bits."""
+        """The results of a run under a guard. If the guard has a seed, the run's floats get other last bits."""
         seed = guard.seed
         self._copies.reset_arrays(None if seed is None else functools.partial(nudged, seed=seed))
         self.reset()
@@ -248,32 +247,31 @@ class Runner:
                 self._copies.reset_arrays(None)
 
     def results(self, reads: list[Any] | None = None) -> Results:
-        """What the latest run has left."""
+        """The results of the latest run. `reads` are the arrays that Python looked at during it."""
         originals = {id(new): old for old, new in self._copies.pairs()}
-        before, now = self._start.variables, self._namespace
+        before, now = self.start.variables, self._namespace
         variables = {name: v for name, v in now.items() if name in self.assigned or v is not before.get(name)}
         variables = {name: value for name, value in variables.items() if not name.startswith("__")}
-        shown: dict[str, Any] = {results.SHOWN: self._shown}
-        if not self._start.is_pure:
-            shown[results.RANDOM] = results.random_states(new for _, new in self._copies.pairs())
-        found = {
-            name: results.leaves(name, value, lambda array: originals.get(id(array), array))
-            for name, value in (variables | shown | ({} if reads is None else {results.READ: reads})).items()
-        }
-        known = self._start.originals.values
-        made = (
-            n for n in variables if any(arrays.is_device_array(v) and id(v) not in known for v in found[n].values())
-        )
-        self._changing = list(made)
+        watched = variables | {results.SHOWN: self._shown}
+        if not self.start.is_pure:
+            watched[results.RANDOM] = results.random_states(new for _, new in self._copies.pairs())
+        if reads is not None:
+            watched[results.READ] = reads
+        found = {name: results.leaves(name, value, originals) for name, value in watched.items()}
+
+        def is_new(leaf: Any) -> bool:
+            return arrays.is_device_array(leaf) and id(leaf) not in self.start.originals.values
+
+        self._changing = [name for name in variables if any(map(is_new, found[name].values()))]
         return found
 
     def deleted_arrays(self) -> set[int]:
         """The `id` of each of the user's own arrays whose copy the latest run has donated."""
         deleted = (id(old) for old, new in self._copies.pairs() if arrays.is_deleted(new))
-        return {self._start.real_arrays.get(key, key) for key in deleted}
+        return {self.start.real_arrays.get(key, key) for key in deleted}
 
     def recorded(self) -> tuple[Record, Mapping[str, Any]]:
-        """A run as the rules need it, and the variables that it leaves. The code must be known to end."""
+        """The record of a run, for the rules, and the variables that it leaves. The code must be known to end."""
         self.reset()
         text, file = self.version.text_of(self.version.cell), self._code.co_filename
         recorder = Recorder(names.Names().learn(names.mentioned(text, self._namespace)), file, _MAX_OPS)
@@ -285,7 +283,7 @@ class Runner:
             recorder.release()
 
     def local_variables(self) -> Locals:
-        """Those of the functions that run eagerly. A recording must not hold on to them, so this takes another run."""
+        """The variables of the functions that run eagerly. A recording must not hold them, so this runs again."""
         self.reset()
         collector = _LocalsCollector()
         with contextlib.suppress(_SeenEnough), self._fresh_traces(), observing.observing(collector, alone=True):
@@ -294,10 +292,12 @@ class Runner:
 
 
 class _SeenEnough(BaseException):
-    pass
+    """Ends a run whose loop only repeats what has been seen."""
 
 
 class _LocalsCollector:
+    """An observer that notes the variables of the user's functions, the first time that each stack is seen."""
+
     def __init__(self) -> None:
         self.found: dict[tuple[str, int], dict[str, Any]] = {}
         self._stacks = collections.Counter[object]()
@@ -319,7 +319,7 @@ class _LocalsCollector:
 
 
 def _wait_for_all(values: list[Any]) -> None:
-    """Also for the arrays in objects that are no pytrees."""
+    """Like `measure.wait`, but it also finds the arrays in objects that are not pytrees."""
     seen = set()
     for value in values:
         if arrays.is_device_array(value):

@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenzr_lab.advice import syntax
-from tenzr_lab.advice.scopes import guess_seconds
+from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.syntax import Edit, File, Site
 from tenzr_lab.capture.record import Record
 from tenzr_lab.program.ir import Op
 
 _FIRST, _WHILE = "_tenzr_first", "_tenzr_while"
 _LEAST_ROUNDS = 3
-_PASSING_ON = ("enumerate", "zip", "tqdm")
+_PASSING_ON = ("enumerate", "zip", "tqdm")  # The cut goes on their arguments, so that the rules still see these calls.
 
 
 def edits(records: Sequence[Record], share: float) -> tuple[list[Edit], str]:
-    """The edits that cut the code's loop down to about a share of its work, if it has one, and what they leave."""
+    """The edits that cut the code's loop, if any, to about a share of its rounds, and a phrase for the rounds left."""
     record = max(records, key=lambda record: record.stretch.seconds)
     assert record.program is not None
     ops = record.program.ops
@@ -60,7 +60,7 @@ def _cut(loop: Site, rounds: int) -> Iterator[Edit]:
 
 
 def functions(counts: Counter[int]) -> dict[str, Callable[..., Any]]:
-    """What the edits call. `counts` has the rounds of each `while`, and must be cleared before each run."""
+    """The functions that the edits call. `counts` has the rounds of each `while`; clear it before each run."""
 
     def first(items: Any, rounds: int) -> Any:
         if hasattr(items, "__index__") and not getattr(items, "ndim", 0):
@@ -80,5 +80,5 @@ def in_full(text: str) -> str:
     while _FIRST in text or _WHILE in text:
         file = File("", text)
         call = next(site for node in file.parents if (site := Site(file, node)).callee in (_FIRST, _WHILE))
-        text = syntax.edited(file, [syntax.replacing(call, file.text_of(call.node.args[0]))])  # type: ignore[attr-defined]
+        text = syntax.edited(file, [syntax.replacing(call, syntax.positional(call)[0])])
     return text

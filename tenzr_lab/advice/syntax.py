@@ -26,18 +26,18 @@ from tenzr_lab.introspect.parsing import span_of as span_of
 from tenzr_lab.program.ir import Op
 
 COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
-_MAX_ALIASES = 6
+_MAX_ALIASES = 6  # Names can refer to each other in a circle.
 EDITED_FILE, EDITED_CELL = "<edited file", "<edited cell"
-"""How the names start under which edited text runs."""
+"""Edited text runs under a file name that starts with one of these."""
 
 
 def own_sites(op: Op) -> list[Site]:
-    """What each of the user's frames was evaluating when an op was made, innermost first, within the op's scope."""
+    """The site that each of the user's frames was at when an op was made, innermost first, within the op's scope."""
     return sites_of(op.traceback)
 
 
 def site_of(op: Op) -> Site | None:
-    """The innermost of them."""
+    """The expression of the user's that made an op, or None if its source is not known."""
     return next(iter(own_sites(op)), None)
 
 
@@ -45,6 +45,11 @@ def all_sites(scope: Scope, op: Op) -> list[Site]:
     """An op's own sites, and then those of the calls and loops that it is inside."""
     outer = [] if scope.outer is None or scope.around is None else all_sites(scope.outer, scope.around)
     return [*own_sites(op), *outer]
+
+
+def callers_of(around: Site, sites: Sequence[Site]) -> Sequence[Site]:
+    """Among an op's sites, innermost first, the calls that led to a loop around the op."""
+    return sites[next(index for index, site in enumerate(sites) if around.contains(site)) + 1 :]
 
 
 def loops_around(op: Op) -> list[Site]:
@@ -64,20 +69,20 @@ class Transformation:
 
     @property
     def is_direct(self) -> bool:
-        """Whether it is written as `jax.vmap(f)(x)`."""
-        return isinstance(self.applied.node, ast.Call) and self.applied.node.func is self.made.node
+        """Whether the two calls are written together, as in `jax.vmap(f)(x)`."""
+        return called(self.applied) == self.made
 
 
 def transformations(scope: Scope, op: Op, names: Collection[str]) -> Iterator[Transformation]:
     """The transformations with one of these names that an op ran under, innermost first."""
     for site in all_sites(scope, op):
         if isinstance(site.node, ast.Call):
-            found = [made for made in wrappers_of(site.at(site.node.func)) if made.callee in names]
+            found = [made for made in wrappers_of(called(site)) if made.callee in names]
             yield from (Transformation(made, site) for made in reversed(found))
 
 
 def wrappers_of(function: Site) -> Iterator[Site]:
-    """How a function was made, outermost first: for `f = jit(vmap(g))`, the two calls and then the `def` of `g`."""
+    """The steps that made a function, outermost first: for `f = jit(vmap(g))`, the two calls and the `def` of `g`."""
     current: Site | None = function
     for _ in range(_MAX_ALIASES):
         if current is not None and isinstance(current.node, ast.Name):
@@ -93,7 +98,7 @@ def definition_of(name: Site) -> Site | None:
     assert isinstance(name.node, ast.Name)
     variable, line = name.node.id, name.statement.line
     for block in (*(site.node for site in name.outwards() if isinstance(site.node, FUNCTIONS)), name.file.tree):
-        if isinstance(block, FUNCTIONS) and variable in {a.arg for a in ast.walk(block.args) if isinstance(a, ast.arg)}:
+        if isinstance(block, FUNCTIONS) and variable in parameters(block.args):
             return None
         if (found := _bound_in(block, variable, line if block is name.function else None)) is not None:
             return name.at(found)
@@ -104,7 +109,7 @@ def definition_of(name: Site) -> Site | None:
 
 
 def resolved(site: Site) -> Site:
-    """The expression that a variable was given in the same function; any other expression stays as it is."""
+    """For a variable, the expression that it was given in the same function. Any other site is returned as it is."""
     found = definition_of(site) if isinstance(site.node, ast.Name) else None
     is_near = found is not None and isinstance(found.node, ast.expr) and found.function is site.function
     return resolved(found) if found is not None and is_near else site
@@ -138,6 +143,7 @@ def is_cell(name: str) -> bool:
 
 
 def _bound_in(block: Any, variable: str, before: int | None) -> ast.AST | None:
+    """The `def` or the expression that a block's own statements last give a variable, before a line if one is given."""
     for statement in reversed(block.body if isinstance(block.body, list) else []):
         if before is None or statement.lineno < before:
             if isinstance(statement, ast.FunctionDef) and statement.name == variable:
@@ -153,10 +159,44 @@ def variables(*nodes: ast.AST, how: type[ast.expr_context] = ast.expr_context) -
     return list(dict.fromkeys(node.id for node in sorted(found, key=span_of)))
 
 
+def parameters(code: ast.AST) -> set[str]:
+    """The names of all the parameters in some code. For those of just one function, pass its `args`."""
+    return {node.arg for node in ast.walk(code) if isinstance(node, ast.arg)}
+
+
 def local_names(function: ast.AST) -> set[str]:
     """The parameters of a function, and the variables that it assigns."""
-    parameters = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
-    return parameters.union(variables(function, how=ast.Store))
+    return parameters(function).union(variables(function, how=ast.Store))
+
+
+def stores(*nodes: ast.AST) -> list[ast.AST]:
+    """Each target that some code assigns to, such as `x`, `self.w` or `table[i]`."""
+    return [part for node in nodes for part in ast.walk(node) if isinstance(getattr(part, "ctx", None), ast.Store)]
+
+
+def called(call: Site) -> Site:
+    """The function that a call calls."""
+    assert isinstance(call.node, ast.Call)
+    return call.at(call.node.func)
+
+
+def positional(call: Site) -> list[str]:
+    """The text of each of a call's positional arguments."""
+    assert isinstance(call.node, ast.Call)
+    return [call.file.text_of(node) for node in call.node.args]
+
+
+def keywords(call: Site, without: Collection[str] = ()) -> list[str]:
+    """The text of each of a call's keyword arguments, such as `axis=0`."""
+    assert isinstance(call.node, ast.Call)
+    return [call.file.text_of(given) for given in call.node.keywords if given.arg not in without]
+
+
+def index_parts(site: Site) -> list[Site]:
+    """For a subscript such as `x[i, :]`, the index of each axis. Any other site has none."""
+    if not isinstance(site.node, ast.Subscript):
+        return []
+    return [site.at(part) for part in getattr(site.node.slice, "elts", [site.node.slice])]
 
 
 def unused_name(site: Site, *wanted: str) -> str:
@@ -166,14 +206,14 @@ def unused_name(site: Site, *wanted: str) -> str:
     return next(name for name in choices if name not in taken and not re.search(rf"\b{name}\b", site.file.text))
 
 
-def block_of(statement: Site) -> list[ast.stmt]:
-    """A statement and its neighbours."""
+def block_of(statement: Site) -> list[Any]:
+    """The statements of the block that a statement is in."""
     fields = (part for _, part in ast.iter_fields(statement.parent.node))
     return next(part for part in fields if isinstance(part, list) and statement.node in part)
 
 
 def first_line(statement: ast.AST) -> int:
-    """With its decorators."""
+    """The line on which a statement starts, with its decorators."""
     return min(span_of(node)[0] for node in (statement, *getattr(statement, "decorator_list", ())))
 
 
@@ -186,14 +226,14 @@ def source_of(file: File, statements: Sequence[ast.stmt]) -> str:
 
 
 def indented(file: File, text: str) -> str:
-    """Some lines one level deeper, by as much as the file's own first block is."""
+    """Some lines, indented by one level of the width that the file uses."""
     blocks = (node.body[0] for node in file.tree.body if getattr(node, "body", None))  # type: ignore[attr-defined]
     starts = (file.lines[first.lineno - 1].encode()[: first.col_offset].decode() for first in blocks)
     return textwrap.indent(text, next((start for start in starts if start.isspace()), "    "))
 
 
 def _dedented(lines: Sequence[str]) -> str:
-    """Less the first line's indentation. A comment or the rest of a statement may have less of it."""
+    """Some lines without the first one's indentation. A comment or a continued line may be indented less."""
     indentation = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
     return "\n".join(line.removeprefix(indentation) for line in lines)
 
@@ -211,7 +251,7 @@ class Edit:
 
     site: Site
     text: str
-    """Without the site's indentation."""
+    """The new text, without the site's indentation."""
     last: ast.AST | None = None
     adds: Literal["before", "after"] | None = None
     """If given, the text is a new statement beside the site, which stays."""
@@ -250,11 +290,14 @@ def replacing(site: Site, expression: str) -> Edit:
     return bare if meaning(bare) == meaning(safe) else safe
 
 
-def with_argument(call: Site, argument: str) -> Edit:
-    """The edit that gives a call one more argument."""
-    assert isinstance(call.node, ast.Call)
-    given = [call.file.text_of(node) for node in (*call.node.args, *call.node.keywords)]
-    return Edit(call, f"{call.file.text_of(call.node.func)}({', '.join([*given, argument])})")
+def with_arguments(call: Site, *arguments: str) -> Edit:
+    """The edit that calls the same function with these arguments."""
+    return Edit(call, f"{called(call).text}({', '.join(arguments)})")
+
+
+def with_keyword(call: Site, keyword: str) -> Edit:
+    """The edit that gives a call one more keyword argument."""
+    return with_arguments(call, *positional(call), *keywords(call), keyword)
 
 
 def edited(file: File, edits: Sequence[Edit]) -> str:

@@ -37,7 +37,7 @@ _numbers = itertools.count(1)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Version:
-    """Files go by the names that the user's own code has for them, and edited text runs under other names."""
+    """The user's code with some edits. An `original` is a file's own name; its edited text runs under another."""
 
     cell: str
     """The file of the cell that is run."""
@@ -56,7 +56,7 @@ class Version:
         return next((original for original in self.texts if self.name_of(original) == name), name)
 
     def text_of(self, original: str) -> str:
-        return self.texts.get(original) or "".join(linecache.getlines(original))
+        return self.texts.get(original) or _unedited(original)
 
     def namespace_of(self, name: str) -> Mapping[str, Any]:
         """The variables that a file's functions see, as they are now."""
@@ -76,7 +76,7 @@ class Version:
             linecache.cache.pop(self.name_of(original), None)
 
     def after(self, edits: Sequence[Edit]) -> Version:
-        """With edits to this version's text, the imports that they need, and without the lines that they make dead.
+        """This version with further edits, with the imports that they need, and without the lines that they make dead.
 
         Raises:
             SyntaxError: The edits do not fit the code around them.
@@ -89,19 +89,19 @@ class Version:
         return Version(self.cell, self.notebook, texts)
 
     def in_full(self) -> Version:
-        """With all the rounds of any loop that was cut short."""
+        """This version with all the rounds of any loop that was cut short."""
         return Version(self.cell, self.notebook, {name: shortening.in_full(text) for name, text in self.texts.items()})
 
     def _may_go(self, file: File, variable: str) -> bool:
         return self.original_of(file.name) == self.cell and not flow.is_read_in_another_cell(variable, file)
 
     def changes(self, earlier: Version | None = None) -> list[Change]:
-        """Against an earlier version, or the user's own. Other cells and files come before the cell itself."""
+        """The changes since an earlier version, by default the user's own. The cell itself comes last."""
         found, earlier = [], earlier or Version(self.cell, self.notebook)
         for original in sorted(self.texts, key=lambda original: original == self.cell):
             before, after = (shortening.in_full(version.text_of(original)) for version in (earlier, self))
             if before != after and syntax.is_cell(original):
-                where = patch.cell_name("".join(linecache.getlines(original)))
+                where = patch.cell_name(_unedited(original))
                 found.append(Change(where, patch.as_typed(before), patch.as_typed(after)))
             elif before != after:
                 found.append(Change(original, before, after))
@@ -112,7 +112,7 @@ class Version:
         return shortening.in_full(site.file.text).split("\n")[site.line - 1].strip()
 
     def original_line(self, line: int | None) -> int | None:
-        """The line of the user's own cell that a line of this version's is, or takes the place of."""
+        """The line of the user's own cell that became a given line of this version."""
         if line is None or self.cell not in self.texts:
             return line
         old, new = [text.rstrip("\n") for text in linecache.getlines(self.cell)], self.texts[self.cell].split("\n")
@@ -129,19 +129,19 @@ class Version:
     def _counterparts(self) -> dict[tuple[str, object], types.CodeType]:
         found: dict[tuple[str, object], types.CodeType] = {}
         for original, text in self.texts.items():
-            olds = _functions("".join(linecache.getlines(original)), original)
+            olds = _functions(_unedited(original), original)
             news = _functions(text, self.name_of(original))
             for name in olds.keys() & news.keys():
                 found |= {(original, _place(old)): new for old, new in _paired(olds[name], news[name])}
         return found
 
     def statements_to_rerun(self) -> Iterator[tuple[str, str | None, ast.stmt]]:
-        """What else running the earlier cells and files again would do, with its file and its class, if it has one.
+        """The statements of earlier cells and files that must run again, each with its file and its class, if any.
 
         Those are the statements that are new or changed outside any function's body, and those that wrap their results.
         """
         for original in (original for original in self.texts if original != self.cell):
-            old, namespace = ast.parse("".join(linecache.getlines(original))), self.namespace_of(original)
+            old, namespace = ast.parse(_unedited(original)), self.namespace_of(original)
             known, rebound = {_outline(node) for node in ast.walk(old) if isinstance(node, ast.stmt)}, set[str]()
             for node in ast.parse(self.texts[original]).body:
                 names = [node.name] if isinstance(node, ast.FunctionDef) else flow.assigned([node])
@@ -153,11 +153,15 @@ class Version:
                     yield original, None, node
 
 
+def _unedited(original: str) -> str:
+    return "".join(linecache.getlines(original))
+
+
 def _with_imports(text: str, edits: Sequence[Edit], namespace: Mapping[str, Any]) -> str:
     used = {name for edit in edits for name in re.findall(r"(?<![\w.])(\w+)\.", edit.text)}
     tree = ast.parse(text)
     bound = {(alias.asname or alias.name).split(".")[0] for alias in ast.walk(tree) if isinstance(alias, ast.alias)}
-    bound |= {*flow.assigned([tree]), *(node.arg for node in ast.walk(tree) if isinstance(node, ast.arg))}
+    bound |= {*flow.assigned([tree]), *syntax.parameters(tree)}
     missing = [line for name, (_, line) in IMPORTS.items() if name in used - bound and name not in namespace]
     # A docstring and imports from `__future__` must stay first.
     body = tree.body[ast.get_docstring(tree) is not None :]
@@ -167,6 +171,7 @@ def _with_imports(text: str, edits: Sequence[Edit], namespace: Mapping[str, Any]
 
 
 def _functions(text: str, name: str) -> dict[str, list[types.CodeType]]:
+    """The code of each function in a text, by its qualified name."""
     code = compile(text, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     found: dict[str, list[types.CodeType]] = {}
     for function in bytecode.with_nested(code):
@@ -175,13 +180,13 @@ def _functions(text: str, name: str) -> dict[str, list[types.CodeType]]:
 
 
 def _place(code: types.CodeType) -> object:
-    """Tells a function from the others of its file, however the file was compiled."""
+    """A key that tells a function from the others of its file, however the file was compiled."""
     ends = ((line or 0, column or 0) for _, line, _, column in code.co_positions())
     return code.co_qualname, code.co_firstlineno, max(ends)
 
 
 def _paired(olds: list[types.CodeType], news: list[types.CodeType]) -> Iterator[tuple[types.CodeType, types.CodeType]]:
-    """Functions of one name, such as lambdas, before and after an edit that may have added or removed some."""
+    """Pair functions of one name, such as lambdas, across an edit that may have added or removed some."""
     if len(olds) == len(news):
         yield from zip(olds, news, strict=True)
         return

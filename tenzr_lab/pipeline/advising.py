@@ -19,7 +19,7 @@ from tenzr_lab.timing.rerun import Cell
 
 
 class Adviser:
-    """Make it just before the code's real run. `flag` is how the user would ask for tuning."""
+    """Finds the advice for one run. Make it just before the run. `flag` is how the user would ask for tuning."""
 
     def __init__(self, options: Options, file: str, cell: Cell | None, found: list[Note], flag: str = "--tune") -> None:
         self._options, self._file, self._flag = options, file, flag

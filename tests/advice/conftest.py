@@ -2,12 +2,12 @@ import linecache
 
 import pytest
 
-from tenzr_lab.advice import prospects, search, syntax, trial
+from tenzr_lab.advice import peaks, prospects, search, syntax, trial, verdicts
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_cells():
-    """A patch may reach into any cell of the notebook, and those of other tests are none."""
+    """A patch may reach into any cell of the notebook, so the cells of other tests must go."""
     for name in list(filter(syntax.is_cell, list(linecache.cache))):
         del linecache.cache[name]
 
@@ -31,11 +31,11 @@ def only(monkeypatch):
         monkeypatch.setattr(prospects, "all_rules", lambda: rules)
 
     every_rule = prospects.all_rules()
-    for aim in trial.LEAST_SAVING:
-        monkeypatch.setitem(trial.LEAST_SAVING, aim, 0.0)
-    monkeypatch.setattr(trial, "_LEAST_SHARE_SAVED", 0.0)
+    for aim in verdicts.LEAST_SAVING:
+        monkeypatch.setitem(verdicts.LEAST_SAVING, aim, 0.0)
+    monkeypatch.setattr(verdicts, "_LEAST_SHARE_SAVED", 0.0)
     monkeypatch.setattr(prospects, "_LEAST_SHARE", 0.0)
     monkeypatch.setattr(prospects, "_LEAST_SHARE_WHEN_TUNING", 0.0)
-    monkeypatch.setattr(trial.Trials, "_start_footprints", lambda *_: None)
-    monkeypatch.setattr(trial.Trials, "judged", lambda _, old, new, aims: trial.Verdict("pays", "", aims[0], 2, 1))
+    monkeypatch.setattr(peaks, "start_compiling", lambda *_: None)
+    monkeypatch.setattr(trial.Trials, "judged", lambda _, new, aims: verdicts.Verdict("pays", "", aims[0], 2, 1))
     return keep

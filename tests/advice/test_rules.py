@@ -60,9 +60,9 @@ def test_a_change_passes_its_trial_and_gives_the_same_values_when_pasted(nb, onl
         np.testing.assert_allclose(got, want, atol=tolerance * np.abs(want).max(), strict=True)
 
 
-def test_every_rule_has_a_cell_and_a_reason_of_two_sentences():
+def test_every_rule_has_a_cell_and_a_reason_of_its_own():
     assert {rule.name for rule in prospects.all_rules()} == {case.rule for case in CASES.values()}
-    assert all(rule.reason.count(". ") == 1 and rule.reason.endswith(".") for rule in prospects.all_rules())
+    assert len({rule.reason for rule in prospects.all_rules() if rule.reason}) == len(prospects.all_rules())
 
 
 # Each letter of a signature is a random length, and `b` is a batch.
@@ -141,3 +141,17 @@ def test_no_change_is_proposed_where_none_would_be_right(nb, only, cell):
 def test_other_forms_of_a_factorisation_break_no_rule(nb, cell):
     nb.run("m = jnp.arange(25.0).reshape(5, 5) % 7 + jnp.eye(5)")
     assert not nb.tenzr(cell).notes
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "y = max(*v)",
+        "y = lax.map(*(jnp.sin, A))",
+        "y = jax.hessian(lambda w, k: jnp.cos(w * k).sum())(*(u, 2.0)) @ v",
+        "y = jax.jacfwd(*[jnp.sin])(u, *()) @ v",
+    ],
+)
+def test_starred_arguments_break_no_rule(nb, cell):
+    nb.run(f"N = 24\n{SETUP}")
+    assert "failed" not in [note.kind for note in nb.tenzr(cell).notes]

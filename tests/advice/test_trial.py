@@ -4,6 +4,8 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.advice import search, trial
+from tenzr_lab.advice.checking import Checker
+from tenzr_lab.advice.verdicts import Verdict
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.timing.measure import Measurement
 from tests.advice.cells import CASES, SETUP
@@ -25,9 +27,9 @@ def test_advice_is_measured_and_shown_and_a_rerun_reuses_its_figures_but_no_comp
     nb.run(f"N = 4\n{SETUP}")
     nb.run(case.setup)
     render, steps = nb.ns["render"], []
-    for name in ("judged", "_compared"):
-        real = getattr(trial.Trials, name)
-        monkeypatch.setattr(trial.Trials, name, lambda *args, real=real: steps.append(real.__name__) or real(*args))
+    for owner, name in ((trial.Trials, "judged"), (Checker, "compare")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, real=real: steps.append(real.__name__) or real(*args))
     report = nb.tenzr(case.cell, TIMED)
     (advice,) = report.advice
     assert advice in report.notes and (advice.kind, advice.line) == ("advice", 1)
@@ -37,7 +39,7 @@ def test_advice_is_measured_and_shown_and_a_rerun_reuses_its_figures_but_no_comp
     assert nb.ns["render"] is render and tz.get_cache().stats().compiles == 1
 
     assert nb.tenzr(case.cell, TIMED).advice[0].gain == advice.gain
-    assert steps == ["_compared", "judged", "_compared"]
+    assert steps == ["compare", "judged", "compare"]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +204,7 @@ def test_a_function_gets_advice_too(nb, only):
 def test_a_change_that_is_slow_to_trace_is_also_tried_under_jit(nb, only, monkeypatch):
     only("jacobian-mode")
     verdicts = iter(["does not pay", "pays"])
-    monkeypatch.setattr(trial.Trials, "judged", lambda *_: trial.Verdict(next(verdicts), "", "time", 2, 1))
+    monkeypatch.setattr(trial.Trials, "judged", lambda *_: Verdict(next(verdicts), "", "time", 2, 1))
     nb.run(f"N = 96\n{SETUP}\ndef two(w):\n    return jnp.tanh(B @ w)[:2]")
     earlier, cell = nb.tenzr("J = jax.jacfwd(two)(v)", TIMED).patch.changes
     assert earlier.after.endswith("\n@jax.jit\ndef compute(v):\n    J = jax.jacrev(two)(v)\n    return J\n")

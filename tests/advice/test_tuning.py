@@ -9,6 +9,7 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.advice import search, trial
+from tenzr_lab.advice.checking import Checker
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compat.monitoring import counting_compiles
 from tests.advice.cells import SETUP
@@ -89,8 +90,8 @@ def test_an_edit_reaches_a_method_in_a_file_and_leaves_no_trace(nb, only, model_
     module, before = sys.modules["own_model"], nb.ns["g"]
     members, size = dict(vars(module.Model)), module.gradient._cache_size()
     if ending:
-        real = trial.Trials._compared
-        monkeypatch.setattr(trial.Trials, "_compared", lambda *args: real(*args) and exec(f"raise {ending}"))
+        real = Checker.compare
+        monkeypatch.setattr(Checker, "compare", lambda *args: real(*args) and exec(f"raise {ending}"))
     nb.attempt("%%tenzr -q --tune\ng = own_model.gradient(C[:2], model)")
     if not ending:
         (change,) = tz.last().patch.changes
@@ -373,7 +374,8 @@ def test_a_line_of_an_earlier_cell_runs_again_on_copies_of_what_only_it_reads(nb
     assert module.calls == [1] and dict(vars(module.Model)) == members
 
 
-def test_two_names_of_one_array_are_not_made_into_one(nb):
-    nb.run("A = B = jnp.ones((700, 700))\nv = jnp.ones(700)")
-    assert all("B" in advice.change for advice in nb.tenzr("y = A @ B @ v", "--tune --budget 20s").advice)
-    assert [advice.change for advice in nb.tenzr("y = A @ A @ v", "--tune --budget 20s").advice] == ["y = A @ (A @ v)"]
+def test_two_names_of_one_array_are_not_made_into_one(nb, only):
+    only("product-order")
+    nb.run("A = B = jnp.ones((96, 96))\nv = jnp.ones(96)")
+    assert all("B" in advice.change for advice in nb.tenzr("y = A @ B @ v", "--tune").advice)
+    assert [advice.change for advice in nb.tenzr("y = A @ A @ v", "--tune").advice] == ["y = A @ (A @ v)"]

@@ -1,1 +1,1 @@
-"""One module per rule. Each defines `RULE`, and `advice.search` finds it here."""
+"""The rules. Each is a function under `@proposal.rule`, and `prospects.all_rules` finds it in any module here."""

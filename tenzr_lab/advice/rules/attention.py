@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import jax
 
-from tenzr_lab.advice import formulas, syntax
-from tenzr_lab.advice.proposal import Proposal, Rule, SearchedProgram
-from tenzr_lab.advice.scopes import guess_seconds
+from tenzr_lab.advice import syntax
+from tenzr_lab.advice.guesses import guess_seconds
+from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
 from tenzr_lab.advice.syntax import Site
 
 _TRANSPOSED = r"(.*?)\.(?:mT|swapaxes\(.*\)|transpose\(.*\))|(?:\w+\.)+(?:swapaxes|transpose)\((\w+),.*\)"
@@ -23,16 +23,22 @@ class _Product(NamedTuple):
     """For an einsum, the letters of each operand and of the result."""
 
 
-def find(subject: SearchedProgram) -> Iterator[Proposal]:
-    for scope in subject.having("exp") if subject.is_tuning else ():
-        for op in (op for op in scope.written("dot_general") if len(op.shape or ()) >= 3):
-            if (site := syntax.site_of(op)) is not None and (formula := _formula(subject, site)) is not None:
-                is_fused = jax.default_backend() == "gpu" and op.dtype.itemsize == 2
-                for option in (', implementation="cudnn"', "") if is_fused else ("",):
-                    edit = syntax.replacing(site, formula.replace("$", option))
-                    saving, line = scope.runs * guess_seconds([op]), formulas.cell_line(subject, scope, op)
-                    caveat = _CAVEAT if "mask=" in formula else ""
-                    yield Proposal(site, (edit,), ("time", "memory"), saving, caveat, line)
+@rule(
+    "attention",
+    "Attention by hand keeps a score for every pair of positions, in each layer. "
+    "JAX's own function can run as one fused kernel on a GPU, which never stores them.",
+)
+def attention(subject: SearchedProgram) -> Iterator[Proposal]:
+    if not subject.is_tuning:
+        return
+    for scope, op in subject.written("dot_general", beside=["exp"]):
+        site = syntax.site_of(op) if len(op.shape or ()) >= 3 else None
+        if site is not None and (formula := _formula(subject, site)) is not None:
+            can_use_cudnn = jax.default_backend() == "gpu" and op.dtype.itemsize == 2
+            saving, caveat = scope.runs * guess_seconds([op]), _CAVEAT if "mask=" in formula else ""
+            for option in (', implementation="cudnn"', "") if can_use_cudnn else ("",):
+                edit = syntax.replacing(site, formula.replace("$", option))
+                yield Proposal(site, (edit,), ("time", "memory"), saving, caveat, subject.line_of(scope, op))
 
 
 def _product(site: Site) -> _Product | None:
@@ -45,7 +51,7 @@ def _product(site: Site) -> _Product | None:
 
 
 def _formula(subject: SearchedProgram, site: Site) -> str | None:
-    """It has `$` in the place of any further option."""
+    """The call of JAX's attention for the product at a site, with `$` where a further option could go."""
     if (mixing := _product(site)) is None or (weights := syntax.resolved(mixing.left)).callee != "softmax":
         return None
     scores, options = _scores(weights.at(weights.argument(0, "x") or weights.node))
@@ -62,20 +68,19 @@ def _formula(subject: SearchedProgram, site: Site) -> str | None:
     else:
         return None
     q, k, v, turn = (("" if is_first else ".swapaxes(-3, -2)") for is_first in is_time_first)
-    call = formulas.fill(subject, site, f"jax.nn.dot_product_attention(_0{q}, _1{k}, _2{v}, ", operands)
+    call = subject.fill(site, f"jax.nn.dot_product_attention(_0{q}, _1{k}, _2{v}, ", operands)
     return f"{call}{', '.join(f'{name}={text}' for name, text in options.items())}$){turn}"
 
 
 def _scores(site: Site) -> tuple[Site, dict[str, str]]:
-    """What is left of the scores without their mask and their scale, and those as keywords."""
+    """The scores without their mask and their scale, and the keywords that give the same mask and scale."""
     options = {"scale": "1.0"}
     while True:
         site = syntax.resolved(site)
         match site.node:
             case ast.Call(ast.Attribute(_, "where"), [mask, inner, _]) if len(options) == 1:
-                is_causal = (
-                    syntax.resolved(site.at(mask)).callee == "tril" and "ones(" in syntax.resolved(site.at(mask)).text
-                )
+                made = syntax.resolved(site.at(mask))
+                is_causal = made.callee == "tril" and "ones(" in made.text
                 options |= {"is_causal": "True"} if is_causal else {"mask": site.at(mask).text}
             case ast.BinOp(inner, ast.Div() | ast.Mult() as operator, factor) if options["scale"] == "1.0":
                 text = site.at(factor).text
@@ -83,11 +88,3 @@ def _scores(site: Site) -> tuple[Site, dict[str, str]]:
             case _:
                 return site, options
         site = site.at(inner)
-
-
-RULE = Rule(
-    "attention",
-    "Attention by hand keeps a score for every pair of positions, in each layer. "
-    "JAX's own function can run as one fused kernel on a GPU, which never stores them.",
-    find,
-)

@@ -3,38 +3,36 @@
 import ast
 from collections.abc import Iterator, Sequence
 
-from tenzr_lab.advice import formulas, loops, outlining, syntax
-from tenzr_lab.advice.proposal import Proposal, Rule, SearchedProgram
-from tenzr_lab.advice.scopes import guess_dispatch, guess_seconds, is_library_call
+from tenzr_lab.advice import loops, outlining, syntax
+from tenzr_lab.advice.guesses import guess_dispatch, guess_seconds
+from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
+from tenzr_lab.advice.scopes import is_library_call
 from tenzr_lab.advice.syntax import Edit, Site
 from tenzr_lab.program.ir import Op
 
-_MAX_LOOKED_AT = 200
-_SHARE_OF_WORK = 0.1  # What fusion may save.
+_MAX_LOOKED_AT = 200  # Finding an op's site is slow, and a step shows its form within so many ops.
+_SHARE_OF_WORK = 0.1  # The share of the arithmetic's time that fusion may save.
 
 
-def find(subject: SearchedProgram) -> Iterator[Proposal]:
+@rule(
+    "jit",
+    "Outside jit, Python starts each operation by itself, and a scan or a library's solver may compile on every call. "
+    "Under jit all of it is compiled once, and then runs as one call.",
+)
+def eager_code(subject: SearchedProgram) -> Iterator[Proposal]:
     if not subject.is_eager:
         return
-    around = [
-        loop
-        for repeated, loop in loops.python_loops(subject)
-        if repeated.is_eager and _is_run_directly(repeated.sites, loop)
-    ]
+    eager = ((repeated, loop) for repeated, loop in loops.python_loops(subject) if repeated.is_eager)
+    around = [loop for repeated, loop in eager if _is_run_directly(repeated.sites, loop)]
     # Outside a loop, the timing table already says what jit gains.
     if not around and not subject.is_tuning:
         return
     in_loops = {op for loop in around for op in subject.ops_inside[loop]}
     for site, ops in subject.ops_inside.items():
         if isinstance(site.node, ast.FunctionDef) and (subject.is_tuning or ops[0] in in_loops):
+            blamed = next((loop for loop in around[::-1] if ops[0] in subject.ops_inside[loop]), site)
             for edit in _decorated(subject, site, ops):
-                yield from _proposal(
-                    subject,
-                    next((loop for loop in around[::-1] if ops[0] in subject.ops_inside[loop]), site),
-                    ops,
-                    [edit],
-                    1.0,
-                )
+                yield from _proposal(subject, blamed, ops, [edit], 1.0)
     blocks = [(loop, loop.node.body) for loop in around if isinstance(loop.node, (ast.For, ast.While))]
     if subject.is_tuning and (cell := syntax.file_named(subject.file)) is not None:
         blocks.append((Site(cell, cell.tree), cell.tree.body))
@@ -47,14 +45,9 @@ def find(subject: SearchedProgram) -> Iterator[Proposal]:
 
 
 def _is_run_directly(sites: Sequence[Site], loop: Site) -> bool:
-    """False for a loop under `grad` or `vmap`, such as one over a model's layers."""
-    callers = sites[next(index for index, site in enumerate(sites) if loop.contains(site)) + 1 :]
-    made = (
-        made
-        for site in callers
-        if isinstance(site.node, ast.Call)
-        for made in syntax.wrappers_of(site.at(site.node.func))
-    )
+    """Whether a loop runs outside `grad` and `vmap`. One over a model's layers usually does not."""
+    calls = (site for site in syntax.callers_of(loop, sites) if isinstance(site.node, ast.Call))
+    made = (wrapper for call in calls for wrapper in syntax.wrappers_of(syntax.called(call)))
     return not any("grad" in each.callee or "map" in each.callee for each in made)
 
 
@@ -69,19 +62,19 @@ def _proposal(
         saving += guess_dispatch(ops) - guess_dispatch(ops[:1]) + _SHARE_OF_WORK * work
     if saving and edits:
         is_here = blamed.file.name == subject.file and not isinstance(blamed.node, ast.FunctionDef)
-        line = blamed.line if is_here else formulas.cell_line(subject, subject.scopes[0], ops[0])
+        line = blamed.line if is_here else subject.line_of(subject.scopes[0], ops[0])
         cause = loops.cause(subject, ops) if loops.is_mostly_eager(ops) else ""
         yield Proposal(blamed, tuple(edits), saving=weight * saving, caveat=outlining.CAVEAT, line=line, cause=cause)
 
 
 def _is_named(op: Op) -> bool:
-    """Whether it is a call of a jitted function that the top level defines. Wrapping that saves no compile."""
+    """Whether an op calls a jitted function that the top level defines. Wrapping that saves no compile."""
     site = syntax.site_of(op) if op.is_call else None
     return site is not None and syntax.top_level_definition(site.file, site.callee) is not None
 
 
 def _has_several_steps(ops: Sequence[Op]) -> bool:
-    """Not so one jitted call, with the slicing of its data and what its library does around it."""
+    """Whether the ops are more than one jitted call, the slicing of its data, and its library's work around it."""
     sites = {(op.traceback, op.operator.digest): (syntax.site_of(op), op) for op in ops[:_MAX_LOOKED_AT]}.values()
     jitted = {site for site, op in sites if op.is_call and not is_library_call(op)}
     others = [site for site, _ in sites if site not in jitted and not isinstance(site and site.node, ast.Subscript)]
@@ -89,34 +82,22 @@ def _has_several_steps(ops: Sequence[Op]) -> bool:
 
 
 def _decorated(subject: SearchedProgram, function: Site, ops: Sequence[Op]) -> Iterator[Edit]:
-    """For a plain function that is called by its name: first with its whole numbers traced, then with them static."""
+    """The edits that jit a plain function: first with its whole numbers traced, and then with them static."""
     node, sites = function.node, syntax.own_sites(ops[0])
     assert isinstance(node, ast.FunctionDef)
     caller = sites[max(index for index, site in enumerate(sites) if function.contains(site)) + 1 :][:1]
     is_plain = not node.decorator_list and function.parent.node is function.file.tree
     if not is_plain or any(site.callee != node.name for site in caller) or subject.has_long_loop(function):
         return
-    if any(outlining.reads_or_acts(function.at(statement)) for statement in node.body):
+    if any(outlining.needs_python(function.at(statement)) for statement in node.body):
         return
     known = subject.locals.get((function.file.name, node.lineno), {})
     names = [parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)]
     kinds = {name: outlining.kind_of(known[name]) for name in names if name in known}
     if known and {*kinds.values()} <= {"int", "other"}:  # XLA would work the result out as it compiles.
         return
-    jit = outlining.jit_for(subject, function, kinds.values())
-    for fixed in dict.fromkeys(
-        tuple(name for name, kind in kinds.items() if kind in static) for static in (("other",), ("other", "int"))
-    ):
-        option = f"static_argnames={(fixed[0] if len(fixed) == 1 else fixed)!r}".replace("'", '"') if fixed else ""
-        is_bare = not option or "eqx" in kinds.values()
-        yield Edit(
-            function, f"@{jit if is_bare else outlining.with_option(subject, function, jit, option)}", adds="before"
-        )
-
-
-RULE = Rule(
-    "jit",
-    "Outside jit, Python starts each operation by itself, and a scan or a library's solver may compile on every call. "
-    "Under jit all of it is compiled once, and then runs as one call.",
-    find,
-)
+    others = tuple(name for name, kind in kinds.items() if kind == "other")
+    with_numbers = tuple(name for name, kind in kinds.items() if kind in ("other", "int"))
+    for static in dict.fromkeys([others, with_numbers]):
+        jit = outlining.jit_for(subject, function, kinds.values(), static[0] if len(static) == 1 else static)
+        yield Edit(function, f"@{jit}", adds="before")

@@ -1,22 +1,28 @@
 """`one_hot(ids, n) @ table` → `table[ids]`."""
 
-import ast
 from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from tenzr_lab.advice import formulas, products, syntax
+from tenzr_lab.advice import formulas, products, regrouping, syntax
 from tenzr_lab.advice.formulas import PatternValue
-from tenzr_lab.advice.proposal import Proposal, Rule, SearchedProgram
-from tenzr_lab.advice.scopes import Scope, guess_seconds, is_library_call, shape_of
+from tenzr_lab.advice.guesses import guess_seconds
+from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
+from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
 from tenzr_lab.program.ir import Atom, Op
 
 _CAVEAT = "An index that is negative or out of range gave zeros, and would no longer."
 
 
-def find(subject: SearchedProgram) -> Iterator[Proposal]:
-    for scope, root in products.product_roots(subject):
-        if root.name == "dot_general" and not scope.by_name.keys().isdisjoint(("_one_hot", "iota")):
+@rule(
+    "one-hot-factor",
+    "A product with a one-hot matrix multiplies every row of the other factor, nearly always by zero. "
+    "Indexing touches only the rows that are wanted.",
+    cause="A product with a one-hot matrix multiplies a whole table to pick a few rows.",
+)
+def one_hot_factor(subject: SearchedProgram) -> Iterator[Proposal]:
+    for scope, root in regrouping.product_roots(subject, beside=["_one_hot", "iota"]):
+        if root.name == "dot_general":
             for side in (0, 1):
                 yield from _lookup(subject, scope, root, side)
 
@@ -27,7 +33,7 @@ def _lookup(subject: SearchedProgram, scope: Scope, root: Op, side: int) -> Iter
     if batch[0] or len(contracted[0]) != 1:
         return
     (axis,), (table_axis,) = contracted[side], contracted[1 - side]
-    if (turned := scope.producer.get(hot)) is not None and turned.name == "transpose" and len(shape_of(hot)) == 2:
+    if (turned := scope.producer_of(hot, "transpose")) and len(shape_of(hot)) == 2:
         hot, axis = turned.inputs[0], 1 - axis
     if (ids := _indices(scope, hot)) is None or not jnp.issubdtype(ids.atom.aval.dtype, jnp.integer):
         return
@@ -47,7 +53,7 @@ def _lookup(subject: SearchedProgram, scope: Scope, root: Op, side: int) -> Iter
 
 
 def _classes(ids: PatternValue, root: Op) -> str:
-    """What the user wrote for the number of classes, if that still holds at the product."""
+    """The user's expression for the number of classes, if it still holds at the product; otherwise empty."""
     made, used = syntax.site_of(ids.reader), syntax.site_of(root)
     if made is None or used is None or made.callee != "one_hot" or made.function is not used.function:
         return ""
@@ -66,31 +72,20 @@ def _indices(scope: Scope, hot: Atom) -> PatternValue | None:
     if op.name == "eq":  # ids[:, None] == jnp.arange(n)
         sides = [_unbroadcast(scope, PatternValue(atom, op)) for atom in op.inputs]
         for ids, classes in (sides, sides[::-1]):
-            counter = scope.producer.get(classes.atom)
-            if counter and counter.name == "iota" and (*shape_of(ids.atom), *shape_of(classes.atom)) == shape_of(hot):
+            shape = (*shape_of(ids.atom), *shape_of(classes.atom))
+            if scope.producer_of(classes.atom, "iota") and shape == shape_of(hot):
                 return ids
     if op.name == "gather" and products.is_identity(scope, op.inputs[0]):  # jnp.eye(n)[ids]
         ids = _unbroadcast(scope, PatternValue(op.inputs[1], op))
-        if (wrapping := scope.producer.get(ids.atom)) is not None and wrapping.name == "select_n":
+        if wrapping := scope.producer_of(ids.atom, "select_n"):  # It wraps negative indices around.
             ids = PatternValue(wrapping.inputs[1], op)
         site = syntax.site_of(op)
-        is_plain = (
-            site is not None and isinstance(site.node, ast.Subscript) and not isinstance(site.node.slice, ast.Tuple)
-        )
+        is_plain = site is not None and len(syntax.index_parts(site)) == 1
         return ids if is_plain and shape_of(ids.atom) == shape_of(hot)[:-1] else None
     return None
 
 
 def _unbroadcast(scope: Scope, operand: PatternValue) -> PatternValue:
-    while (op := scope.producer.get(operand.atom)) is not None and op.name in ("broadcast_in_dim", "reshape"):
+    while op := scope.producer_of(operand.atom, "broadcast_in_dim", "reshape"):
         operand = PatternValue(op.inputs[0], op)
     return operand
-
-
-RULE = Rule(
-    "one-hot-factor",
-    "A product with a one-hot matrix multiplies every row of the other factor, nearly always by zero. "
-    "Indexing touches only the rows that are wanted.",
-    find,
-    "A product with a one-hot matrix multiplies a whole table to pick a few rows.",
-)

@@ -5,20 +5,25 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 from tenzr_lab.advice import formulas
-from tenzr_lab.advice.proposal import Proposal, Rule, SearchedProgram
-from tenzr_lab.advice.scopes import Scope, guess_seconds, is_library_call, shape_of
+from tenzr_lab.advice.guesses import guess_seconds
+from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
+from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
 from tenzr_lab.program.ir import Atom, Op
 
-_LEAST_COORDINATES = 8
+_LEAST_COORDINATES = 8  # With fewer, the matrix product is too thin to be faster.
 _CAVEAT = "Distances that are much smaller than the points' norms lose their digits."
 
 
-def find(subject: SearchedProgram) -> Iterator[Proposal]:
-    for scope in subject.having("sub"):
-        for difference in scope.written("sub"):
-            shape = difference.shape or ()
-            if len(shape) == 3 and shape[2] >= _LEAST_COORDINATES and jnp.issubdtype(difference.dtype, jnp.floating):
-                yield from _from_difference(subject, scope, difference)
+@rule(
+    "pairwise-distances",
+    "Subtracting every point from every other does its work one number at a time. "
+    "Expanding the square turns nearly all of it into one matrix product, which is many times faster per operation.",
+)
+def pairwise_distances(subject: SearchedProgram) -> Iterator[Proposal]:
+    for scope, difference in subject.written("sub"):
+        shape = difference.shape or ()
+        if len(shape) == 3 and shape[2] >= _LEAST_COORDINATES and jnp.issubdtype(difference.dtype, jnp.floating):
+            yield from _from_difference(subject, scope, difference)
 
 
 def _from_difference(subject: SearchedProgram, scope: Scope, difference: Op) -> Iterator[Proposal]:
@@ -36,7 +41,7 @@ def _from_difference(subject: SearchedProgram, scope: Scope, difference: Op) -> 
 def _points(scope: Scope, atom: Atom, reader: Op) -> tuple[int, formulas.PatternValue] | None:
     """For a matrix of points with a new axis, the axis that counts the points, and the matrix."""
     shape = shape_of(atom)
-    while len(shape_of(atom)) == 3 and (op := scope.producer.get(atom)) and op.name in ("broadcast_in_dim", "reshape"):
+    while len(shape_of(atom)) == 3 and (op := scope.producer_of(atom, "broadcast_in_dim", "reshape")):
         atom, reader = op.inputs[0], op
     for axis in (0, 1):
         if len(shape) == 3 and shape[1 - axis] == 1 and shape_of(atom) == (shape[axis], shape[2]):
@@ -51,19 +56,13 @@ def _length(scope: Scope, difference: Op) -> list[Op]:
         inner = op.operator.bodies[0].ops
         is_euclidean = [step.name for step in inner] == ["mul", "reduce_sum", "sqrt"]
         return [op] if is_euclidean and tuple(inner[1].call.params["axes"]) == (2,) else []
-    if op is None or not (
-        op.name == "square"
-        or (op.name == "integer_pow" and op.call.params["y"] == 2)
-        or (op.name == "mul" and op.inputs[0] is op.inputs[1])
-    ):
+    if op is None or not _is_square(op):
         return []
     total = scope.only_user(op.outputs[0])
     return [op, total] if total and total.name == "reduce_sum" and tuple(total.call.params["axes"]) == (2,) else []
 
 
-RULE = Rule(
-    "pairwise-distances",
-    "Subtracting every point from every other does its work one number at a time. "
-    "Expanding the square turns nearly all of it into one matrix product, which is many times faster per operation.",
-    find,
-)
+def _is_square(op: Op) -> bool:
+    if op.name == "integer_pow":
+        return op.call.params["y"] == 2
+    return op.name == "square" or (op.name == "mul" and op.inputs[0] is op.inputs[1])

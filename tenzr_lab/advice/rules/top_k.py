@@ -6,25 +6,32 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 from tenzr_lab.advice import formulas, syntax
-from tenzr_lab.advice.proposal import Proposal, Rule, SearchedProgram
-from tenzr_lab.advice.scopes import Scope, Selection, guess_seconds, is_library_call, selection_of, shape_of, subscript
+from tenzr_lab.advice.guesses import guess_seconds
+from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
+from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
+from tenzr_lab.advice.selections import Selection, selection_of, subscript
 from tenzr_lab.program.ir import Op
 
-_LARGEST_SHARE = 0.25
+_LARGEST_SHARE = 0.25  # For a larger share of the array, `top_k` gains little over a sort.
 
 
-def find(subject: SearchedProgram) -> Iterator[Proposal]:
-    for scope in subject.having("sort", "argsort"):
-        for op in scope.written("sort", "argsort"):
-            inner = op.operator.bodies[0].ops if is_library_call(op) else [op] * (not op.is_call)
-            sorts = [step for step in inner if step.name == "sort"]
-            is_plain = len(op.inputs) == len(op.outputs) == len(sorts) == 1
-            if is_plain and (selection := selection_of(scope, op.outputs[0])) is not None:
-                is_descending = any(step.name == "rev" for step in inner)
-                axis = sorts[0].call.params["dimension"]
-                # Under `vmap`, the user's code does not see the leading axes.
-                for hidden in range(min(scope.transforms(op).count("vmap"), axis), -1, -1):
-                    yield from _few(subject, scope, op, selection, axis, is_descending, hidden)
+@rule(
+    "top-k",
+    "Sorting puts every element in its place, though only a few at one end are used. "
+    "Finding just those takes a single pass over the array.",
+    cause="A whole array is sorted, and only a few elements at one end are used.",
+)
+def top_k(subject: SearchedProgram) -> Iterator[Proposal]:
+    for scope, op in subject.written("sort", "argsort"):
+        inner = op.operator.bodies[0].ops if is_library_call(op) else [op]
+        sorts = [step for step in inner if step.call.primitive.name == "sort"]
+        is_plain = len(op.inputs) == len(op.outputs) == len(sorts) == 1
+        if is_plain and (selection := selection_of(scope, op.outputs[0])) is not None:
+            is_descending = any(step.name == "rev" for step in inner)
+            axis = sorts[0].call.params["dimension"]
+            # Under `vmap`, the user's code does not see the leading axes.
+            for hidden in range(min(scope.transforms(op).count("vmap"), axis), -1, -1):
+                yield from _few(subject, scope, op, selection, axis, is_descending, hidden)
 
 
 def _few(
@@ -34,8 +41,7 @@ def _few(
     dtype = array.aval.dtype
     if shape_of(array) != op.shape or not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer)):
         return
-    negation = scope.producer.get(array)
-    if wants_indices and negation is not None and negation.name == "neg" and jnp.issubdtype(dtype, jnp.floating):
+    if wants_indices and (negation := scope.producer_of(array, "neg")) and jnp.issubdtype(dtype, jnp.floating):
         array, reader, is_descending = negation.inputs[0], negation, not is_descending
     shape, indices, axis = list(shape_of(array)[hidden:]), list(selection.indices[hidden:]), axis - hidden
     kept, size = indices[axis], shape[axis]
@@ -46,21 +52,19 @@ def _few(
     is_from_end = size - min(positions) < max(positions) + 1
     ranks = range(size - 1 - positions.start, size - 1 - positions.stop, -positions.step) if is_from_end else positions
     count, is_largest, holes = max(ranks) + 1, is_from_end != is_descending, formulas.Holes()
-    others_are_whole = all(
-        index == range(n) for at, (index, n) in enumerate(zip(indices, shape, strict=True)) if at != axis
-    )
+    others_are_whole = all(indices[at] == range(length) for at, length in enumerate(shape) if at != axis)
     if count > _LARGEST_SHARE * size or not others_are_whole or (how_many := _count(selection, count)) is None:
         return
     values = holes.of(array, reader)
     if how_many == "1" and isinstance(kept, int):
         over = "" if len(shape) == 1 else f", axis={axis}"
-        formula = f"jnp.{'arg' * wants_indices}{'max' if is_largest else 'min'}({values}{over})"
+        formula = f"jnp.{'arg' if wants_indices else ''}{'max' if is_largest else 'min'}({values}{over})"
         del shape[axis], indices[axis]
     elif is_largest or not jnp.issubdtype(dtype, jnp.unsignedinteger):
-        sign, is_last = "" if is_largest else "-", axis == len(shape) - 1
-        moved = values if is_last else f"{values}.T" if len(shape) == 2 else f"{values}.swapaxes({axis}, -1)"
-        formula = f"lax.top_k({sign}{moved}, {how_many})[{int(wants_indices)}]"
-        formula += "" if is_last else ".T" if len(shape) == 2 else f".swapaxes({axis}, -1)"
+        sign, turn = "" if is_largest else "-", ""
+        if axis != len(shape) - 1:  # `top_k` works along the last axis.
+            turn = ".T" if len(shape) == 2 else f".swapaxes({axis}, -1)"
+        formula = f"lax.top_k({sign}{values}{turn}, {how_many})[{int(wants_indices)}]{turn}"
         formula = formula if wants_indices else sign + formula
         shape[axis], indices[axis] = count, ranks if isinstance(kept, range) else ranks[0]
     else:
@@ -75,8 +79,8 @@ def _few(
 
 def _count(selection: Selection, count: int) -> str | None:
     """How many elements are needed, in the user's terms: their own number, or their bound in `[:k]` or `[-k:]`."""
-    nodes = [site.node for site in dict.fromkeys(map(syntax.site_of, selection.ops)) if site is not None]
-    parts = [part for n in nodes if isinstance(n, ast.Subscript) for part in getattr(n.slice, "elts", [n.slice])]
+    sites = filter(None, dict.fromkeys(map(syntax.site_of, selection.ops)))
+    parts = [part.node for site in sites for part in syntax.index_parts(site)]
     match [part for part in parts if syntax.variables(part)]:
         case []:
             numbers = (node.value for part in parts for node in ast.walk(part) if isinstance(node, ast.Constant))
@@ -89,14 +93,5 @@ def _count(selection: Selection, count: int) -> str | None:
 
 
 def _is_only_cut(selection: Selection) -> bool:
-    """Any other cut would be written with this run's numbers."""
+    """Whether the array is sliced just once. A second slice would have to be written with this run's numbers."""
     return sum(op.name in ("slice", "dynamic_slice") for op in selection.ops) == 1
-
-
-RULE = Rule(
-    "top-k",
-    "Sorting puts every element in its place, though only a few at one end are used. "
-    "Finding just those takes a single pass over the array.",
-    find,
-    "A whole array is sorted, and only a few elements at one end are used.",
-)
