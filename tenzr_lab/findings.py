@@ -7,7 +7,7 @@ import linecache
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages.listing import source_lines
@@ -21,7 +21,7 @@ from tenzr_lab.timing.table import Row
 if TYPE_CHECKING:
     from tenzr_lab.advice.notes import Advised
     from tenzr_lab.analysis.costs.account import Account
-    from tenzr_lab.analysis.explorer.targets import Targets
+    from tenzr_lab.analysis.explorer.targets import TargetRow, Targets
     from tenzr_lab.recompiles.findings import Total
 
 
@@ -50,7 +50,7 @@ class Findings:
     main_index: int = 0
     """Which of the parts `rows`, `new_rows`, `targets` and `stretch` describe."""
     of_parts: Sequence[Findings] = ()
-    """If there are several parts, what was found of each one by itself."""
+    """If there are several parts, the findings of each one by itself."""
     account: Account | None = None
     advice: Advised | None = None
     compiles: Sequence[Total] | None = None
@@ -65,6 +65,14 @@ class Findings:
     def main(self) -> Part | None:
         """The part that the report describes."""
         return self.parts[self.main_index] if self.parts else None
+
+    @property
+    def target_rows(self) -> Sequence[TargetRow]:
+        return () if self.targets is None else self.targets.rows
+
+    def result(self, analysis: str) -> Any:
+        """The result of an analysis of the main part; None if the analysis has not run."""
+        return None if self.main is None else self.main.results.get(analysis)
 
     def with_main(self, part: Part) -> Findings:
         """The same findings, with a newer form of the main part."""
@@ -102,7 +110,7 @@ class Findings:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """The findings so far."""
+    """The findings so far, and a way to finish them."""
 
     findings: Findings
     finish: Callable[[], Findings] | None = None
@@ -120,8 +128,10 @@ class Outcome:
 def compile_counts(found: Findings) -> dict[str, int] | None:
     """How often each of the user's own functions was compiled while the code ran. A load from disk counts too."""
     if found.compiles is None:
-        state = None if found.main is None or found.stretch.label else found.main.cache
-        return None if state is None else {} if state.lookup.level in ("program", "stablehlo") else {"the function": 1}
+        if found.main is None or found.main.cache is None or found.stretch.label:
+            return None
+        # JAX compiles nothing for a function that is only traced, so the workbench's own compile counts.
+        return {} if found.main.cache.lookup.level in ("program", "stablehlo") else {"the function": 1}
     if not features.works(features.Feature.RECOMPILES):
         return None
     counted = {
@@ -133,11 +143,14 @@ def compile_counts(found: Findings) -> dict[str, int] | None:
 
 
 FileLine = tuple[str | None, int | None]
-"""The file is None for a notebook's cell. A path starts at the working folder, if the file is inside that."""
+"""A file, which is None for a cell, and a line. The path of a file inside the working folder starts from there."""
 
 
 def places_of(found: Findings, notes: Sequence[Note]) -> list[FileLine]:
-    """A note has a line of the cell or the script, and the text of the line that it blames, which may be a helper's."""
+    """The file and the line that each note blames.
+
+    A note's own line is one of the cell or the script. If it blames a line in a helper, it has only that line's text.
+    """
     script = found.script
     own = script.file if script else found.parts[0].file if found.parts else ""
     folder = script.folder if script else os.getcwd()

@@ -80,7 +80,7 @@ def compile(
     if isinstance(program, (str, bytes)):
         program, name = module.handwritten(program), "StableHLO"
     elif isinstance(program, Program):
-        last = next((op.source.function for op in reversed(program.ops) if op.source is not None), "<")
+        last = next((op.source.function for op in reversed(program.ops) if op.source is not None), "<module>")
         name = "program" if last.startswith("<") else last
     else:
         raise InvalidProgramError(f"expected a Program or StableHLO, got {type(program).__name__}; tz.trace makes one")
@@ -210,7 +210,7 @@ def availabilities() -> list[Availability]:
         try:
             compiler = compilers.find(name)
         except TenzrError as error:
-            example = ". For a start, pip install xla-cpu-pjrt has OpenXLA's CPU plugin" * (name == "plugin")
+            example = ". For a start, pip install xla-cpu-pjrt has OpenXLA's CPU plugin" if name == "plugin" else ""
             found.append(Availability(name, False, advice=f"{error}{example}"))
         else:
             devices = ", ".join(f"{count} × {kind}" for kind, count in Counter(compiler.devices()).items())
@@ -226,7 +226,7 @@ def info() -> pd.DataFrame:
 
 
 def describe_targets() -> str:
-    """The targets, and whether their compiler is here."""
+    """A list of the targets for `%tenzr info`, which also says whether their compiler is installed."""
     try:
         state = toolchain.find().versions
     except TenzrError as error:

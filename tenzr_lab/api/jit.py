@@ -51,7 +51,7 @@ def jit(
 
 
 class Jitted:
-    """What `tz.jit` returns."""
+    """A function that `tz.jit` has wrapped. JAX's own fast dispatcher makes its warm calls."""
 
     # In slots, so that `functools.wraps` does not copy them to whatever wraps this function next.
     __slots__ = (
@@ -87,6 +87,10 @@ class Jitted:
         return result
 
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> tuple[dict[None, Any], Any]:
+        """Make a call that the dispatcher does not know yet. Returns its result, and a shortcut for later calls.
+
+        A result is wrapped in a dict. Its key is None here, and on a warm call the ticket of the cache's entry.
+        """
         if observing.under_transformation() or dispatch.wants_plain_jit() or not features.works(features.Feature.JIT):
             return {None: self._plain(*args, **kwargs)}, None
         invocation = dispatch.invocation(self._plain, args, kwargs)
@@ -102,7 +106,7 @@ class Jitted:
                 raise
             return self._fall_back(self._plain(*args, **kwargs), error.__cause__)
         except (AttributeError, LookupError, TypeError, UnsupportedJaxError) as error:
-            # What a change inside JAX looks like. If the fault is the user's, `jax.jit` raises too.
+            # A change inside JAX raises one of these. If the fault is the user's, `jax.jit` raises too.
             return self._fall_back(self._plain(*args, **kwargs), error)
         run = entry.executable.compiled.run
         with settings.unobserved():
@@ -124,6 +128,7 @@ class Jitted:
         return {None: result}, None
 
     def _request(self, invocation: dispatch.Invocation) -> tuple[Request, list[bool]]:
+        """The request to the cache for a call, and for each argument whether the program takes it."""
         known = self._requests.setdefault(invocation.jaxpr, {})
         circumstances = (*map(arrays.placement, invocation.arguments), settings.current())
         if circumstances not in known:

@@ -15,7 +15,7 @@ _MAX_TEXT = 600
 
 
 def of_file(file: File) -> dict[str, Any]:
-    entry, parts = file.report, file.counted_parts
+    entry, parts = file.report, file.figures().parts
     return {
         "format": "tenzr-summary",
         "version": 1,
@@ -31,7 +31,7 @@ def of_file(file: File) -> dict[str, Any]:
 
 def _rows(entry: SavedReport, name: str) -> list[dict[str, Any]]:
     table = entry.tables.get(name)
-    return [] if table is None else [dict(zip(dict(table.columns), row, strict=False)) for row in table.rows]
+    return [] if table is None else table.records()
 
 
 def _rounded(value: Any) -> Any:

@@ -28,7 +28,8 @@ class record:
     def __init__(self, **options: Any) -> None:
         with session.current().noting_errors(_BLOCK):
             self._options = parse(options, CELL_OPTIONS)
-            if name := "time" if self._options.time else "tune" if self._options.tune else None:
+            if self._options.time or self._options.tune:
+                name = "time" if self._options.time else "tune"
                 fix = f"use tz.explore or %%tenzr --{name}"
                 raise ValueError(f"a block cannot run again, so {name}=True cannot work; {fix}")
         self._active: tuple[Run, contextlib.AbstractContextManager[None]] | None = None

@@ -1,27 +1,24 @@
-"""A saved report without the user's data, tracebacks and home folder. `Report.save` writes nothing else."""
+"""A saved report without the user's data, tracebacks and home folder. Every file that is written goes through here."""
 
 import dataclasses
 import functools
 import html
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
-
-import msgspec
-from msgspec.structs import replace
+from dataclasses import replace
+from typing import Any
 
 from tenzr_lab.analysis.summaries import redaction
 from tenzr_lab.analysis.summaries.redaction import Redactor
-from tenzr_lab.api.saved import File, SavedNote, SavedReport, SavedTable
+from tenzr_lab.api.saved import File, SavedNote, SavedReport, SavedTable, Scalar
 from tenzr_lab.views import explorer
-from tenzr_lab.views.stored import Piece, StoredContent, StoredPage, StoredTable, StoredView
+from tenzr_lab.views.page import CodeLine, Content, Page, Table, View
 
 _KINDS_THAT_QUOTE_NO_VALUE = ("loop", "memory", "target", "constant", "no-inputs")
 _COLUMNS_OF_PROSE = ("reason", "why", "error", "remark")
 _STAGE_OF_LISTINGS = {"program": "program", "stablehlo": "stablehlo", "hlo": "hlo", "passes": "hlo"}
 _NODE_TITLE = re.compile(r"(?<=>)(?:#\d+\s*(?:&#160;)?)?[^\s(<]+\([^<]*(?=</text>)")
 _NO_CODE = "A saved report leaves this code out, since it holds the values of constants that are not in the source."
-T = TypeVar("T")
 
 
 def of_file(file: File) -> File:
@@ -29,7 +26,7 @@ def of_file(file: File) -> File:
     entries = [file.report, *file.parts]
     programs = [entry.program for entry in entries if entry.program is not None]
     redactor = Redactor(programs, (text for entry in entries for text in _other_source(entry)))
-    # StableHLO is all that a compiler is given, so its machine code has no other constants.
+    # A compiler is given only the StableHLO, so the machine code has a secret constant only if the StableHLO has.
     modules = (redaction.without_values(program).listings.get("stablehlo", ()) for program in programs)
     hides_code = any(map(redaction.hides_constants, modules))
     report, *parts = (_entry(entry, redactor, hides_code) for entry in entries)
@@ -37,23 +34,22 @@ def of_file(file: File) -> File:
 
 
 def _other_source(entry: SavedReport) -> Iterator[str]:
-    """The lines that notes blame, and the labels of the timing table, which has a sweep's points."""
+    """The text besides the source whose numbers may be shown: the lines that notes blame, and a sweep's points."""
     yield from (note.source or "" for note in entry.notes)
-    if (table := entry.page.timings) is not None:
-        yield from (cell for row in table.rows for cell in row[: table.text_columns])
+    if (table := entry.tables.get("timings")) is not None:
+        labels = (*table.axes, "variant", "options", "signature")
+        yield from (str(row[name]) for row in table.records() for name in labels if row.get(name) is not None)
 
 
 def _without_home(value: Any) -> Any:
     if isinstance(value, str):
         return redaction.without_home(value) if "/" in value or "\\" in value else value
     if isinstance(value, (list, tuple)):
-        return type(value)(map(_without_home, value))
+        return getattr(value, "_make", type(value))(map(_without_home, value))  # A NamedTuple has `_make`.
     if isinstance(value, dict):
         return dict(map(_without_home, value.items()))
-    if isinstance(value, msgspec.Struct):
-        return replace(value, **_without_home(msgspec.structs.asdict(value)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **_without_home(vars(value)))
+        return replace(value, **_without_home(vars(value)))
     return value
 
 
@@ -64,7 +60,7 @@ def _entry(entry: SavedReport, redactor: Redactor, hides_code: bool) -> SavedRep
         program=entry.program and redaction.without_values(entry.program),
         patch=re.sub(r"(?m)^\+(?!\+\+ ).*", lambda added: redactor.op(added[0]), entry.patch),
         incomplete=redactor.prose(entry.incomplete),
-        lookup=None if lookup is None else dataclasses.replace(lookup, reason=redactor.prose(lookup.reason)),
+        lookup=None if lookup is None else replace(lookup, reason=redactor.prose(lookup.reason)),
         notes=[_note(note, redactor) for note in entry.notes],
         tables={name: _frame(table, redactor) for name, table in entry.tables.items()},
         page=_page(entry.page, redactor, [note.fields.get("fix") for note in entry.notes], hides_code),
@@ -72,7 +68,7 @@ def _entry(entry: SavedReport, redactor: Redactor, hides_code: bool) -> SavedRep
 
 
 def _message(kind: str, text: str, redactor: Redactor, fixes: Sequence[object]) -> str:
-    """The `fixes` are fixed sentences that a note may end with, whose numbers are nobody's data."""
+    """A note's text without the user's values. It may end with one of the `fixes`, whose numbers are not data."""
     if kind in _KINDS_THAT_QUOTE_NO_VALUE:
         return text
     if kind == "advice":
@@ -87,16 +83,19 @@ def _in_backticks(text: str, redactor: Redactor) -> str:
 
 def _note(note: SavedNote, redactor: Redactor) -> SavedNote:
     hide = functools.partial(_message, note.kind, redactor=redactor, fixes=[note.fields.get("fix")])
-    message, fields = hide(note.message), {}
+    message, fields = hide(note.message), dict[str, Scalar]()
     for name, value in note.fields.items():
         if isinstance(value, str):
             fields[name] = redactor.op(value) if name == "change" else hide(value)
         elif note.kind == "advice" or message == note.message or isinstance(value, bool):
-            fields[name] = value  # type: ignore[assignment]
+            fields[name] = value
     return replace(note, message=message, traceback="", fields=fields)
 
 
-def _in_columns(header: Sequence[str], rows: list[list[T]], names: Sequence[str], hide: Callable[[str], str]) -> Any:
+def _in_columns(
+    header: Sequence[str], rows: Sequence[Sequence[Any]], names: Sequence[str], hide: Callable[[str], str]
+) -> Any:
+    """The rows, with `hide` applied to the text in the named columns."""
     return [
         [
             hide(cell) if name in names and isinstance(cell, str) else cell
@@ -111,10 +110,10 @@ def _frame(table: SavedTable, redactor: Redactor) -> SavedTable:
     return replace(table, rows=_in_columns(header, table.rows, _COLUMNS_OF_PROSE, redactor.prose))
 
 
-def _page(page: StoredPage, redactor: Redactor, fixes: Sequence[object], hides_code: bool) -> StoredPage:
-    def view(each: StoredView) -> StoredView:
+def _page(page: Page, redactor: Redactor, fixes: Sequence[object], hides_code: bool) -> Page:
+    def view(each: View) -> View:
         if each.name == "code" and hides_code:
-            return replace(each, content=StoredContent(_NO_CODE, tables=each.content.tables), as_text=None)
+            return replace(each, content=Content(_NO_CODE, tables=each.content.tables), as_text=None)
         as_text = each.as_text and _content(each.as_text, each.name, redactor)
         return replace(each, content=_content(each.content, each.name, redactor), as_text=as_text)
 
@@ -122,16 +121,17 @@ def _page(page: StoredPage, redactor: Redactor, fixes: Sequence[object], hides_c
         page,
         headline=[*map(redactor.prose, page.headline[:1]), *page.headline[1:]],  # The reason for a miss comes first.
         notes=[
-            (kind, line, _message(kind, text, redactor, fixes), "", link) for kind, line, text, _, link in page.notes
+            note._replace(message=_message(note.kind, note.message, redactor, fixes), traceback="")
+            for note in page.notes
         ],
         footnotes=[*map(redactor.prose, page.footnotes)],
         views=[*map(view, page.views)],
     )
 
 
-def _content(content: StoredContent, view: str, redactor: Redactor) -> StoredContent:
+def _content(content: Content, view: str, redactor: Redactor) -> Content:
     if content.is_failure:
-        return StoredContent(redactor.prose(content.caption), is_failure=True)  # Its code is a traceback.
+        return Content(redactor.prose(content.caption), is_failure=True)  # Its code is a traceback.
     caption, code, listing = content.caption, content.code, content.listing
     if view == "advice":
         caption, code = _in_backticks(caption, redactor), redactor.op(code)
@@ -141,34 +141,35 @@ def _content(content: StoredContent, view: str, redactor: Redactor) -> StoredCon
         reason, newline, rest = code.partition("\n")
         code = redactor.prose(reason) + newline + rest
     if listing is not None and (stage := _STAGE_OF_LISTINGS.get(view)):
-        listing = [(_pieces(pieces, stage, redactor), gutter, links) for pieces, gutter, links in listing]
+        listing = [_line(line, stage, redactor) for line in listing]
     return replace(
         content,
         caption=caption,
         code=code,
         listing=listing,
         tables=[_table(table, view, redactor) for table in content.tables],
-        svg=_graph(content.svg, redactor) if content.is_graph else content.svg,
+        svg=_graph(content.svg, redactor) if view == "graph" else content.svg,
+        to_copy="",
         sections=[replace(each, content=_content(each.content, view, redactor)) for each in content.sections],
     )
 
 
-def _table(table: StoredTable, view: str, redactor: Redactor) -> StoredTable:
+def _table(table: Table, view: str, redactor: Redactor) -> Table:
     # An entry of the cache is named after a line of its cell, which may be another than this report's.
     prose = {"cache": ("name",), "compiles": _COLUMNS_OF_PROSE, "advice": _COLUMNS_OF_PROSE}.get(view, ())
     rows = _in_columns(table.header, table.rows, prose, redactor.prose)
     return replace(table, rows=_in_columns(table.header, rows, ("change",), redactor.op))
 
 
-def _pieces(pieces: list[Piece], stage: str, redactor: Redactor) -> list[Piece]:
-    text = "".join(text for _, text, _ in pieces)
+def _line(line: CodeLine, stage: str, redactor: Redactor) -> CodeLine:
+    text = "".join(text for _, text, _ in line.pieces)
     if (hidden := redactor.line(stage, text)) == text:
-        return pieces
-    return [(pieces[0][0], hidden, "")] if len(pieces) == 1 else explorer.pieces(hidden)  # type: ignore[return-value]
+        return line
+    return line._replace(pieces=[(line.pieces[0][0], hidden, "")] if len(line.pieces) == 1 else explorer.pieces(hidden))
 
 
 def _graph(svg: str, redactor: Redactor) -> str:
-    """The title of a node has its constant operands, as in `mul(·, 2.5)`."""
+    """A graph without the constants in the titles of its nodes, as in `mul(·, 2.5)`."""
 
     def title(match: re.Match[str]) -> str:
         text = html.unescape(match[0])

@@ -7,8 +7,9 @@ import json
 import math
 import numbers
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import msgspec
 
@@ -16,42 +17,41 @@ from tenzr_lab import units
 from tenzr_lab.advice.notes import Advice
 from tenzr_lab.analysis.summaries import summary
 from tenzr_lab.analysis.summaries.summary import Summary
-from tenzr_lab.analysis.summaries.totals import CountedPart
+from tenzr_lab.analysis.summaries.totals import CountedPart, Figures
 from tenzr_lab.cache.store import Lookup
 from tenzr_lab.errors import LimitError, ReportFileError
-from tenzr_lab.findings import Findings, compile_counts, places_of
 from tenzr_lab.notes import Note
-from tenzr_lab.views import stored
+from tenzr_lab.views import untrusted
+from tenzr_lab.views.page import Content, Page, Section, Table, View
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tenzr_lab.api.report import Report
-
 FORMAT, VERSION = "tenzr-report", 1
 MAX_BYTES = 100 * 10**6
 Scalar = str | int | float | bool | None
-_DTYPES = ("float64", "int64", "Int64", "bool", "str", "object")
-_FRAMES = {"profile": "profile", "op_by_op": "eager"}
+DType = Literal["float64", "int64", "Int64", "bool", "str", "object"]
+# The bulky entries of a file, which are not indented.
 _ONE_LINE = ("page", "tables", "listings", "result_names", "figures", "fields", "input_names")
 
 
-class SavedTable(msgspec.Struct, frozen=True):
+@dataclasses.dataclass(frozen=True)
+class SavedTable:
     """A DataFrame. In a column of floats, null is NaN, and infinity is the text `inf` or `-inf`."""
 
-    columns: list[tuple[str, Literal["float64", "int64", "Int64", "bool", "str", "object"]]]
+    columns: list[tuple[str, DType]]
     rows: list[list[Scalar | list[int]]]
-    axes: list[str] = []
-
-    def __post_init__(self) -> None:
-        if any(len(row) != len(self.columns) for row in self.rows):
-            raise ValueError("The rows of a table differ in length")
+    axes: Sequence[str] = ()
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> SavedTable:
-        columns: Any = [(str(n), str(kind) if str(kind) in _DTYPES else "object") for n, kind in frame.dtypes.items()]
+        kinds = (str(kind) if str(kind) in get_args(DType) else "object" for kind in frame.dtypes)
+        columns: Any = list(zip(map(str, frame.columns), kinds, strict=True))
         rows = [[*map(_cell, row)] for row in frame.astype(object).itertuples(index=False)]
         return cls(columns, rows, list(frame.attrs.get("axes", ())))
+
+    def records(self) -> list[dict[str, Any]]:
+        return [dict(zip(dict(self.columns), row, strict=False)) for row in self.rows]
 
     def to_frame(self) -> pd.DataFrame:
         import pandas as pd
@@ -68,6 +68,7 @@ class SavedTable(msgspec.Struct, frozen=True):
 
 
 def _cell(value: Any) -> Any:
+    """A value of a table or of a note, as one of JSON's types."""
     import pandas as pd
 
     if isinstance(value, tuple) and all(isinstance(item, int) for item in value):
@@ -83,15 +84,16 @@ def _cell(value: Any) -> Any:
     return str(getattr(value, "__name__", value))
 
 
-class SavedNote(msgspec.Struct, frozen=True, omit_defaults=True):
+@dataclasses.dataclass(frozen=True)
+class SavedNote:
     kind: str
     line: int | None
     message: str
     source: str | None = None
     traceback: str = ""
-    fields: dict[str, Scalar] = {}
+    fields: dict[str, Scalar] = dataclasses.field(default_factory=dict)
     place: tuple[str, int] | None = None
-    """If the line that it blames is in a file, that file and that line."""
+    """The file and the line that the note blames, unless that line is in a cell."""
 
     @classmethod
     def of(cls, note: Note, file: str | None, line: int | None) -> SavedNote:
@@ -99,124 +101,74 @@ class SavedNote(msgspec.Struct, frozen=True, omit_defaults=True):
         place = (file, line) if file and line else None
         return cls(note.kind, note.line, note.message, note.source, note.traceback, fields, place)
 
+    @property
+    def is_advice(self) -> bool:
+        return self.kind == "advice" and isinstance(self.fields.get("gain"), (int, float))
+
     def to_note(self) -> Note:
-        is_advice = self.kind == "advice" and isinstance(self.fields.get("gain"), (int, float))
-        kind = Advice if is_advice else Note
+        kind = Advice if self.is_advice else Note
         return kind(self.kind, self.line, self.message, self.traceback, self.source, dict(self.fields))
 
 
-class SavedReport(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SavedReport:
     """A whole report, or one part of it."""
 
     program: Summary | None = None
     name: str = ""
     label: str = ""
     repeats: int = 1
-    loops: list[summary.CompiledLoop] = []
-    compiles: dict[str, int] | None = None
+    loops: Sequence[summary.CompiledLoop] = ()
+    compiles: Mapping[str, int] | None = None
     incomplete: str = ""
     lookup: Lookup | None = None
     agrees: bool | None = None
     eager_peak_bytes: float | None = None
-    notes: list[SavedNote] = []
+    notes: Sequence[SavedNote] = ()
     patch: str = ""
-    tables: dict[str, SavedTable] = {}
-    page: stored.StoredPage
+    tables: dict[str, SavedTable] = dataclasses.field(default_factory=dict)
+    page: Page
 
 
-class File(msgspec.Struct, frozen=True):
+@dataclasses.dataclass(frozen=True)
+class File:
     format: str
     version: int
-    versions: dict[str, str]
-    machine: dict[str, str | int]
+    versions: Mapping[str, str]
+    machine: Mapping[str, str | int]
     report: SavedReport
-    parts: list[SavedReport] = []
+    parts: Sequence[SavedReport] = ()
 
-    @property
-    def environment(self) -> summary.Environment:
-        return summary.Environment(self.versions, self.machine)
-
-    @property
-    def counted_parts(self) -> list[CountedPart]:
-        entries = self.parts or [self.report]
-        return [CountedPart(each.program, each.label, each.repeats, each.loops) for each in entries if each.program]
-
-
-def of_report(report: Report) -> File:
-    """All that the report shows. `redacted.of_file` then takes out what no file may hold."""
-    here, found = summary.this_environment(), report._findings
-    parts = [_saved(part, part._findings) for part in report.parts] if found.of_parts else []
-    return File(FORMAT, VERSION, dict(here.versions), dict(here.machine), _saved(report, found), parts)
-
-
-def _saved(report: Report, found: Findings) -> SavedReport:
-    part, tables = found.main, {"timings": report.timings, "account": report.account, "compiles": report.compiles}
-    tables |= {"collectives": report.collectives, "targets": report.targets}
-    results = {} if part is None else part.results
-    if (memory := results.get("memory")) is not None:
-        tables |= {"at_peak": memory.at_peak, "eager_at_peak": memory.eager_at_peak, "timeline": memory.timeline}
-    tables |= {name: results[key].to_frame() for name, key in _FRAMES.items() if results.get(key) is not None}
-    if (longest := found.led_by_longest_part().main) is not None and longest.results.get("profile") is not None:
-        for by in ("line", "function", "scope"):
-            spots = report.hotspots(by)
-            tables[f"hotspots_by_{by}"] = spots.assign(file=spots.file.map(os.path.basename))
-    if results.get("numerics") is not None and not results["numerics"].stopped:
-        tables["numerics"] = report.numerics
-    return SavedReport(
-        program=None if part is None else summary.of_part(part, summary.STAGES, by_line=True),
-        name="" if part is None else part.name,
-        label=found.stretch.label,
-        repeats=report.repeats,
-        loops=[] if part is None else summary.compiled_loops(part),
-        compiles=compile_counts(found),
-        incomplete=summary.why_incomplete(found.notes),
-        lookup=report.lookup,
-        agrees=None if report.agrees is None else bool(report.agrees),
-        eager_peak_bytes=None if memory is None else summary.known(memory.eager_peak_bytes),
-        notes=[SavedNote.of(note, *at) for note, at in zip(found.notes, places_of(found, found.notes), strict=True)],
-        patch=str(report.patch or "").replace(f" {os.getcwd()}{os.sep}", " "),
-        tables={name: SavedTable.of(frame) for name, frame in tables.items()},
-        page=stored.store(report._as_page(waits=True)),
-    )
-
-
-def as_baseline(file: File) -> File:
-    """Only what `tz.expect` reads, so nothing that depends on the clock, the host or what ran earlier."""
-
-    def entry(each: SavedReport, *, has_lines: bool) -> SavedReport:
-        program = each.program and dataclasses.replace(
-            each.program,
-            key="",  # That of a program with a callback is new in each process.
-            lines=tuple(
-                dataclasses.replace(n, figures=dict(sorted(n.figures.items()))) for n in each.program.lines if has_lines
-            ),
-            source=tuple(line.strip() for line in each.program.source if line.lstrip().startswith(("for ", "while "))),
-            jit_s=None,
-            jit_iqr_s=None,
-            line_times=None,
-            input_names=(),
-            result_names=(),
-            listings={},
-        )
-        # A function's first compile never counts as growth.
-        compiles = each.compiles and {name: count for name, count in sorted(each.compiles.items()) if count > 1}
-        page = stored.StoredPage("", ["This is a baseline, which has only the figures that tz.expect compares."])
-        return SavedReport(
-            program=program, label=each.label, repeats=each.repeats, loops=each.loops, compiles=compiles, page=page
-        )
-
-    versions = {name: version for name, version in file.versions.items() if name in ("jax", "jaxlib")}
-    parts = [entry(part, has_lines=True) for part in file.parts]
-    return File(FORMAT, VERSION, versions, {}, entry(file.report, has_lines=not parts), parts)
+    def figures(self) -> Figures:
+        report, entries = self.report, self.parts or [self.report]
+        parts = [CountedPart(each.program, each.label, each.repeats, each.loops) for each in entries if each.program]
+        key = report.program and report.program.key
+        main_index = next((index for index, part in enumerate(parts) if part.program.key == key), 0)
+        notes = [note.to_note() for note in report.notes]
+        incomplete = report.incomplete or summary.why_incomplete(notes)
+        environment = summary.Environment(self.versions, self.machine)
+        return Figures(parts, main_index, report.compiles, incomplete, notes, environment)
 
 
 def to_dict(file: File) -> dict[str, Any]:
     # Through text, so that it is just what `json.load` gives: lists, and no tuples.
-    return json.loads(json.dumps(msgspec.to_builtins(file), allow_nan=False))
+    return json.loads(json.dumps(file, default=_as_object, allow_nan=False))
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    """A dataclass as a JSON object. The classes that have many optional fields leave out those at their default."""
+    is_sparse = isinstance(value, (SavedReport, SavedNote, Page, View, Content, Section, Table))
+    pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {field.name: item for field, item in pairs if not (is_sparse and _is_default(field, item))}
+
+
+def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
+    is_collection = field.default == () or field.default_factory is dict
+    return not value if is_collection else value == field.default
 
 
 def encode(file: File) -> bytes:
-    """Raises `LimitError` if `read` would refuse the result."""
+    """The file's bytes. Raises `LimitError` if they are too many for `read`."""
     encoded = f"{_text(to_dict(file))}\n".encode(errors="replace")
     if len(encoded) > MAX_BYTES:
         raise LimitError(
@@ -227,7 +179,7 @@ def encode(file: File) -> bytes:
 
 
 def _text(value: Any, indent: str = "") -> str:
-    """Indented, so that a baseline reads well in a review, but for the bulky entries."""
+    """JSON that is indented, so that a baseline reads well in a review, except for the bulky entries."""
     inner = f"{indent} "
     if isinstance(value, dict) and value:
         entries = (
@@ -241,7 +193,7 @@ def _text(value: Any, indent: str = "") -> str:
 
 
 def read(path: Path) -> File:
-    """Raises `ReportFileError`, `LimitError`, or the `OSError` of a file that cannot be opened."""
+    """Read and check a file. Raises `ReportFileError`, `LimitError`, or an `OSError` if it cannot be opened."""
     name = os.fspath(path)
     with path.open("rb") as opened:
         encoded = opened.read(MAX_BYTES + 1)
@@ -260,11 +212,18 @@ def read(path: Path) -> File:
         )
     try:
         file = msgspec.convert(data, File)
-    except (msgspec.ValidationError, RecursionError, UnicodeError) as error:
+        file = dataclasses.replace(file, report=_checked(file.report), parts=[*map(_checked, file.parts)])
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise ReportFileError(f"{name} is a damaged report: {units.clip(str(error), 300)}") from None
     if file.version < 1:
         raise ReportFileError(f"{name} is a damaged report: there is no version {file.version} of the format")
     return file
+
+
+def _checked(entry: SavedReport) -> SavedReport:
+    if any(len(row) != len(table.columns) for table in entry.tables.values() for row in table.rows):
+        raise ValueError("The rows of a table differ in length")
+    return dataclasses.replace(entry, page=untrusted.checked(entry.page))
 
 
 def _refuse_constant(word: str) -> NoReturn:

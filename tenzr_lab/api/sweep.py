@@ -69,7 +69,7 @@ def sweep(
             for point, has_time in paced:
                 found: dict[tuple[str, int], Row] | Row = Row(error=spent(chosen))
                 if has_time:
-                    found = _at(point, _widest(point, points), variants, make_args, static_argnums, each)
+                    found = _measure_point(point, _widest(point, points), variants, make_args, static_argnums, each)
                 named = [
                     benchmark.labelled(found if isinstance(found, Row) else found[name, index], choice, name)
                     for name in variants
@@ -84,11 +84,11 @@ def sweep(
             f"the variants do not agree: see {odd.variant} at {point_text(odd.point)}, and the variants_agree column"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return timings.displayable(rows)
+    return timings.displayed_as_table(table.to_frame(rows))
 
 
 def _widest(point: Point, points: Sequence[Point]) -> Point:
-    """The point with the widest dtype of each axis of dtypes."""
+    """The same point, but with the widest of the sweep's dtypes on each axis whose values are dtypes."""
 
     def widest(axis: int) -> Any:
         dtypes = (other[axis][1] for other in points if grid.is_dtype(other[axis][1]))
@@ -97,7 +97,7 @@ def _widest(point: Point, points: Sequence[Point]) -> Point:
     return tuple((name, widest(axis) if grid.is_dtype(value) else value) for axis, (name, value) in enumerate(point))
 
 
-def _at(
+def _measure_point(
     point: Point,
     widest: Point,
     variants: Mapping[str, Function],
@@ -105,7 +105,7 @@ def _at(
     static_argnums: int | Sequence[int],
     options: Options,
 ) -> dict[tuple[str, int], Row] | Row:
-    """A row by variant and compiler, or one that stands for all."""
+    """Measure one point: a row by variant and compiler, or one failed row for all if there are no arguments."""
     try:
         args = make_args(**dict(point))
         if not isinstance(args, (tuple, list)):
@@ -122,7 +122,7 @@ def _at(
         notes: list[Note] = []
         try:
             record, subject = capture(fn, args, {}, static_argnums, options, notes)
-        except Exception as error:  # noqa: BLE001 (the same)
+        except Exception as error:  # noqa: BLE001 (the user's code again)
             rows |= {(name, index): table.failed_row(error) for index in range(len(options.compiler))}
             continue
         subject = dataclasses.replace(subject, name=name, point=point, unrounded=unrounded)
@@ -152,7 +152,7 @@ def _agreement(executables: Sequence[benchmark.CheckedExecutable]) -> list[bool 
 def _agrees(
     first: benchmark.CheckedExecutable, results: Sequence[Any], other: benchmark.CheckedExecutable, got: Sequence[Any]
 ) -> bool | None:
-    """Neither variant is known to be the right one, so neither may be worse than the other."""
+    """Whether two variants agree. Neither is known to be right, so neither may be further from float64."""
     if [value.name for value in first.program.outputs] != [value.name for value in other.program.outputs]:
         return False
     differences = agreement.compare(results, got)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Self
 
+from tenzr_lab.api import tables
 from tenzr_lab.compat import features
 from tenzr_lab.notes import NOT_WATCHED, Note
 from tenzr_lab.pipeline import session
 from tenzr_lab.recompiles import findings
 from tenzr_lab.recompiles.findings import Tally
 from tenzr_lab.views import compiles, render
-from tenzr_lab.views.page import Page, View
+from tenzr_lab.views.page import NoteLine, Page, View
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class Watch:
-    """What `tz.watch` returns."""
+    """Counts JAX's compiles until it is stopped. `tz.watch` returns one."""
 
     def __init__(self) -> None:
         self._tally = Tally()
@@ -41,7 +42,7 @@ class Watch:
 
     def table(self) -> pd.DataFrame:
         """A row per function, with its compiles, the seconds lost to recompiles, and what changed."""
-        return compiles.to_frame(self._tally.totals())
+        return tables.of_compiles(self._tally.totals())
 
     @property
     def notes(self) -> list[Note]:
@@ -51,13 +52,11 @@ class Watch:
         return findings.recompile_notes(self._tally.totals(), None)
 
     def _page(self) -> Page:
-        totals = self._tally.totals()
-        view = View("compiles", "JAX's compiles", True, lambda: compiles.content(totals))
+        totals, notes = self._tally.totals(), [*map(NoteLine.of, self.notes)]
         if not features.works(features.Feature.RECOMPILES):
-            return Page("", ["JAX's compiles are unknown"], notes=self.notes, views=[])
-        return Page(
-            "", [compiles.summary(totals) or "JAX compiled none of your functions"], notes=self.notes, views=[view]
-        )
+            return Page("", ["JAX's compiles are unknown"], notes=notes)
+        view = View("compiles", "JAX's compiles", compiles.content(totals), is_open=True)
+        return Page("", [compiles.summary(totals) or "JAX compiled none of your functions"], notes=notes, views=[view])
 
     def _repr_html_(self) -> str:
         return render.as_html(self._page())

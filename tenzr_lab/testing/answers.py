@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tenzr_lab.analysis.costs import memory
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.summaries import summary
-from tenzr_lab.analysis.summaries.totals import CountedPart
+from tenzr_lab.analysis.summaries.totals import CountedPart, Figures
 from tenzr_lab.cache.cache import Cache
 from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture.lifetimes import Lifetimes
@@ -22,7 +22,6 @@ from tenzr_lab.notes import Note
 from tenzr_lab.program.ir import Op
 from tenzr_lab.program.program import assemble
 from tenzr_lab.program.source import Place
-from tenzr_lab.testing.review import Figures
 
 _SHOWING = ("print", "display", "pprint", "assert_allclose", "assert_array_equal")
 
@@ -47,12 +46,12 @@ class Checks:
 
     file: parsing.File
     showing: Sequence[Span]
-    """Each `print` and `assert`."""
+    """Where each `print` and `assert` is."""
     end: Position | None
     """Where the last statement that assigns the result ends, if that is known."""
 
     def is_later(self, stack: sources.Traceback) -> bool:
-        """Whether a call was made once the result was there."""
+        """Whether the call with this stack was made after the result had been assigned."""
         return self.end is not None and any(at >= self.end for is_top, at in self._positions(stack) if is_top)
 
     def made(self, origin: Place | Op | None) -> bool:
@@ -63,7 +62,7 @@ class Checks:
         positions = [at for _, at in self._positions(stack)]
         return self.is_later(stack) or any(s[:2] <= at < s[2:] for at in positions for s in self.showing)
 
-    def earned(self, note: Note) -> bool:
+    def caused(self, note: Note) -> bool:
         """Whether all of a note's line belongs to a check."""
         if note.line is None or not 0 < note.line <= len(self.file.lines):
             return False
@@ -81,7 +80,7 @@ class Checks:
 
 
 def checks_in(file: parsing.File, variables: Collection[str]) -> Checks:
-    """`variables` hold the result's arrays. It is empty if some array is in no variable of its own."""
+    """A cell's checks. `variables` hold the result's arrays, and are none if some array has no variable."""
 
     def only_shows(node: ast.AST) -> bool:
         is_call = isinstance(node, ast.Expr) and parsing.Site(file, node.value).callee in _SHOWING
@@ -96,7 +95,7 @@ def checks_in(file: parsing.File, variables: Collection[str]) -> Checks:
 
 def without_checks(figures: Figures, found: Findings, checks: Checks) -> Figures:
     """A report's figures as they would be without the checks. A program that loses an output is compiled again."""
-    programs = [kept for counted in figures.programs if (kept := _pruned(counted, checks)) is not None]
+    programs = [kept for counted in figures.parts if (kept := _pruned(counted, checks)) is not None]
     read = {value.name for counted in programs if counted.live for value in counted.live.program.inputs}
     unread = {value.name for part in found.parts for value in part.program.inputs} - read
     histories = [_pruned_history(history, checks, unread) for history in found.parts[0].lifetimes]
@@ -108,8 +107,8 @@ def without_checks(figures: Figures, found: Findings, checks: Checks) -> Figures
     own = [each for total in found.compiles or () if total.function for each in total.latest]
     later = Counter(each.function for each in own if each.function and checks.is_later(each.stack))
     compiles = figures.compiles and dict(Counter(figures.compiles) - later)
-    notes = [note for note in figures.notes if not checks.earned(note)]
-    return Figures(programs, compiles, summary.why_incomplete(notes), notes, figures.environment)
+    notes = [note for note in figures.notes if not checks.caused(note)]
+    return Figures(programs, 0, compiles, summary.why_incomplete(notes), notes, figures.environment)
 
 
 def _pruned(counted: CountedPart, checks: Checks) -> CountedPart | None:
@@ -127,7 +126,7 @@ def _pruned(counted: CountedPart, checks: Checks) -> CountedPart | None:
     # In a cache of its own, so that a check changes none of the counts that a lesson speaks of.
     request = Request(program, part.choice.compiler, part.choice.options, "answer")
     part = Part(program, part.choice, part.file, part.executable and look_up(Cache(), request)[0])
-    return dataclasses.replace(counted, program=summary.of_part(part), loops=summary.compiled_loops(part), live=part)
+    return CountedPart.of(part, counted.label, counted.repeats)
 
 
 def _pruned_history(history: Lifetimes, checks: Checks, unread: Collection[str]) -> Lifetimes:
@@ -142,8 +141,8 @@ def peak_as_it_ran(figures: Figures) -> memory.Peak | None:
     The compiled peak is that of a program which the code never ran: XLA may hold all rounds of a Python loop at once.
     On several devices, though, only the compiled peak says what one device holds.
     """
-    part = figures.programs[0].live if figures.programs else None
-    if part is None or not part.lifetimes or any(counted.program.is_spread for counted in figures.programs):
+    part = figures.parts[0].live if figures.parts else None
+    if part is None or not part.lifetimes or any(counted.program.is_spread for counted in figures.parts):
         return None
     peak, is_settled = memory.as_it_ran(part.lifetimes, memory.Calls(part.program.settings, part=part))
     return peak if is_settled or peak.bytes >= figures.total("peak_bytes") else None

@@ -5,9 +5,10 @@ import warnings
 from pathlib import Path
 
 from tenzr_lab import files, units
-from tenzr_lab.api import redacted, saved
-from tenzr_lab.api.load import LoadedReport, load
-from tenzr_lab.api.report import Report, last
+from tenzr_lab.analysis.summaries.totals import Figures
+from tenzr_lab.api import redacted, saved, saving
+from tenzr_lab.api.load import load
+from tenzr_lab.api.report import Report, contents_of, last
 from tenzr_lab.pipeline import session
 from tenzr_lab.testing import limits as reading
 from tenzr_lab.testing import review
@@ -45,15 +46,15 @@ def expect(
         raise AssertionError(f"there is no report to check, since {unfinished}; run it again, or pass a report")
     if (found := last() if report is None else _report(report)) is None:
         raise AssertionError("there is no report to check; make one first, with tz.explore, tz.record or %%tenzr")
-    figures = review.figures_of(found)
+    figures = contents_of(found).figures()
     problems, remarks = list(review.over_limits(figures, most)), list[str]()
     if isinstance(baseline, (str, os.PathLike)) and _is_updating():
         if not problems:
-            _write(found, figures, Path(baseline).expanduser())
+            _write(figures, Path(baseline).expanduser())
     elif baseline is not None:
         name = "The baseline" if isinstance(baseline, Report) else f"The baseline {os.fspath(baseline)}"
         try:
-            before = review.figures_of(_report(baseline))
+            before = contents_of(_report(baseline)).figures()
         except FileNotFoundError:
             raise AssertionError(f"{name} does not exist. To write it, {_TO_ACCEPT}.") from None
         grown = review.over_baseline(figures, before, allowed, [name for name, limit in most.items() if limit is None])
@@ -75,7 +76,7 @@ def _report(given: object) -> Report:
     if isinstance(given, (str, os.PathLike)):
         return load(given)
     if not isinstance(given, Report):
-        hint = "; pass its .report" * hasattr(given, "report")
+        hint = "; pass its .report" if hasattr(given, "report") else ""
         raise TypeError(f"expect takes a report or the path of a saved one, got {type(given).__name__}{hint}")
     return given
 
@@ -87,12 +88,12 @@ def _is_updating() -> bool:
     return word in ("1", "true", "yes", "on")
 
 
-def _write(report: Report, figures: review.Figures, path: Path) -> None:
+def _write(figures: Figures, path: Path) -> None:
     __tracebackhide__ = True
     if not path.name.lower().endswith(".json"):
         raise ValueError(f"a baseline is a .json file, got {os.fspath(path)!r}")
     if why := review.why_unknown(figures, "ops"):
         raise AssertionError(f"{path} was not written: {why}")
-    for part in () if isinstance(report, LoadedReport) else report.parts:
-        _ = part.memory  # So that a later failure can say which line's share of the peak grew.
-    files.save(path, saved.encode(saved.as_baseline(redacted.of_file(report._as_file()))))
+    # With their shares of the peak, so that a later failure can say which line's share grew.
+    lines = [review.lines_of(part, with_peak=True) for part in figures.parts]
+    files.save(path, saved.encode(redacted.of_file(saving.baseline(figures, lines))))

@@ -13,8 +13,9 @@ import numpy as np
 
 from tenzr_lab import units
 from tenzr_lab.analysis.numerics import agreement
-from tenzr_lab.api import load
-from tenzr_lab.api.report import Report, findings_of, last
+from tenzr_lab.analysis.summaries.summary import why_incomplete
+from tenzr_lab.analysis.summaries.totals import Figures
+from tenzr_lab.api.report import Report, contents_of, findings_of, is_loaded, last
 from tenzr_lab.compat import arrays, settings, sources
 from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import names, objects
@@ -28,7 +29,7 @@ _MAX_PROBLEMS = 5
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verdict:
-    """What `tz.check` returns. It displays itself, and is true if the exercise is solved."""
+    """The result of `tz.check`. It displays itself, and is true if the exercise is solved."""
 
     problems: tuple[str, ...]
     _headline: str
@@ -47,7 +48,7 @@ class Verdict:
 
     def __repr__(self) -> str:
         problems = (f"  {problem}" for problem in self.problems[:_MAX_PROBLEMS])
-        return "\n".join([self._headline, *problems, *[f"Hint: {self._hint}"] * bool(self._hint)])
+        return "\n".join([self._headline, *problems, *([f"Hint: {self._hint}"] if self._hint else [])])
 
     def __str__(self) -> str:
         return render.printable(repr(self))
@@ -83,39 +84,54 @@ def check(
     caller, report = sys._getframe(1), report or last()
     variables = names.in_frame(caller)
     has_limits = any(limit is not None for limit in most.values())
-    found = None if report is None or isinstance(report, load.LoadedReport) else findings_of(report)
+    found = None if report is None or is_loaded(report) else findings_of(report)
     # A function's variables are not the cell's, and work that was not seen may have made any array.
-    is_from_cell = has_limits and sources.is_top_level(caller.f_code) and not (report and load.why_incomplete(report))
+    is_from_cell = has_limits and sources.is_top_level(caller.f_code) and not (found and why_incomplete(found.notes))
     for leaf in jax.tree.leaves(result):
         if (isinstance(leaf, str) or is_from_cell) and (misnamed := _misnamed(leaf, variables, found)) is not None:
             return misnamed
     with settings.without_recording():
         wrong = list(_wrong_values(result, expected, variables, rtol, atol))
-    over: list[str] = []
+    over: list[str] | None = []
     if has_limits:
         leaves = jax.tree.leaves(_with_values(result, variables))
-        if report is None or not (wrong or _could_have_made(report, leaves)):
-            return _ANOTHER_CELL
-        figures, has_own_check = review.figures_of(report), False
-        if found is not None and (file := answers.source_of(found)) is not None:
-            holders = [_variables_holding(leaf, variables, found) for leaf in leaves]
-            checks = answers.checks_in(file, {name for each in holders for name in each} if all(holders) else ())
-            figures, has_own_check = answers.without_checks(figures, found, checks), bool(checks.showing)
-            if not (wrong or figures.incomplete or _made_by(found, leaves)):
-                return _ANOTHER_CELL
-            if most.get("compiles") and figures.compiles == {}:
-                over.append("compiles: none; define the jitted function in this cell, and call it there")
-        ran = None if most.get("peak_bytes") is None else answers.peak_as_it_ran(figures)
-        over += review.over_limits(figures, most, ran)
-        over += _why_so_many_kernels(figures, most.get("kernels"))
-        if over and has_own_check:
-            over.append("A value that you compute to check the answer counts too, unless it comes after the answer.")
+        over = None if report is None else _over_budget(report, most, leaves, variables, is_wrong=bool(wrong))
+    if over is None:
+        return _ANOTHER_CELL
     if wrong:
         return Verdict((*wrong, *over), "Not yet: the values are not right.", hint)
     if over:
         return Verdict(tuple(over), "Not yet: the values are right, but the budget is not met.", hint)
     met = [f"{reading.FIGURES[n].label} ≤ {reading.FIGURES[n].show(v)}" for n, v in most.items() if v is not None]
     return Verdict((), "Solved: the values are right" + (f", with {', '.join(met)}." if met else "."))
+
+
+def _over_budget(
+    report: Report, most: reading.Limits, leaves: Sequence[Any], variables: Mapping[str, Any], *, is_wrong: bool
+) -> list[str] | None:
+    """A paragraph for each limit that the answer does not meet. None if other code made a result that is right."""
+
+    def is_of_other_code(figures: Figures) -> bool:
+        # Work that was not recorded may have made the result, and it fails the limits anyway.
+        return not (is_wrong or figures.incomplete or _made_by(findings_of(report), leaves))
+
+    figures, has_own_check, over = contents_of(report).figures(), False, []
+    if is_of_other_code(figures):
+        return None
+    if not is_loaded(report) and (file := answers.source_of(found := findings_of(report))) is not None:
+        holders = [_variables_holding(leaf, variables, found) for leaf in leaves]
+        checks = answers.checks_in(file, {name for each in holders for name in each} if all(holders) else ())
+        figures, has_own_check = answers.without_checks(figures, found, checks), bool(checks.showing)
+        if is_of_other_code(figures):
+            return None
+        if most.get("compiles") and figures.compiles == {}:
+            over.append("compiles: none; define the jitted function in this cell, and call it there")
+    ran = None if most.get("peak_bytes") is None else answers.peak_as_it_ran(figures)
+    over += review.over_limits(figures, most, ran)
+    over += _why_so_many_kernels(figures, most.get("kernels"))
+    if over and has_own_check:
+        over.append("A value that you compute to check the answer counts too, unless it comes after the answer.")
+    return over
 
 
 def _misnamed(leaf: Any, variables: Mapping[str, Any], found: Findings | None) -> Verdict | None:
@@ -127,11 +143,9 @@ def _misnamed(leaf: Any, variables: Mapping[str, Any], found: Findings | None) -
         assigned = [name for name in answers.assigned_in(file.tree) if name in variables]
         inside = (held for _, held in objects.walk([(n, variables[n]) for n in assigned], _children, max_depth=8))
         outputs = (made() for part in found.parts for made in part.made)
-        if (
-            leaf in assigned
-            if isinstance(leaf, str)
-            else any(held is leaf for held in itertools.chain(outputs, inside))
-        ):
+        if isinstance(leaf, str) and leaf in assigned:
+            return None
+        if not isinstance(leaf, str) and any(held is leaf for held in itertools.chain(outputs, inside)):
             return None
         made = [value.name for part in found.parts for value in part.program.outputs if value.name.isidentifier()]
         problem = f"The last %%tenzr cell makes {units.listing(list(dict.fromkeys(made))) or 'no variable'}, "
@@ -166,24 +180,19 @@ def _with_values(result: Any, variables: Mapping[str, Any]) -> Any:
     return jax.tree.map(lambda leaf: variables[leaf] if isinstance(leaf, str) else leaf, result)
 
 
-def _could_have_made(report: Report, leaves: Sequence[Any]) -> bool:
-    # If some work was not seen, that may have made the result, and it fails the limits.
-    return bool(load.why_incomplete(report)) or _made_by(findings_of(report), leaves)
-
-
 def _made_by(found: Findings, leaves: Sequence[Any]) -> bool:
     """Whether one of the result's arrays is an output of the report's code."""
     leaves = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     is_all_recorded = bool(found.stretch.label) and all(each.stretch.repeats == 1 for each in found.of_parts or [found])
     if is_all_recorded and leaves:
         return any(made() is leaf for part in found.parts for made in part.made for leaf in leaves)
-    # What a folded loop ends with was not seen, and an explored function's results are private. So shapes must do.
+    # A folded loop's last results were not recorded, and an explored function's are private. So only shapes can tell.
     shapes = {getattr(v.aval, "shape", None) for part in found.parts for op in part.program.ops for v in op.outputs}
     return bool(found.parts) and (not leaves or bool(found.stretch.label) or any(a.shape in shapes for a in leaves))
 
 
-def _why_so_many_kernels(figures: review.Figures, limit: float | None) -> list[str]:
-    part = figures.programs[0].live if len(figures.programs) == 1 else None
+def _why_so_many_kernels(figures: Figures, limit: float | None) -> list[str]:
+    part = figures.parts[0].live if len(figures.parts) == 1 else None
     if limit is None or part is None or figures.total("kernels") <= limit or len(part.program.outputs) < 2:
         return []
     kept = units.listing([value.name for value in part.program.outputs])
@@ -211,7 +220,7 @@ def _wrong_values(
 
 
 class _Typed:
-    """Prints as the type of a leaf."""
+    """Stands for a leaf of a result, and prints as its type, such as `f32[2]`."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -226,20 +235,29 @@ class _Typed:
 
 
 def _difference(got: np.ndarray, want: np.ndarray, rtol: float | None, atol: float | None) -> str:
-    """Empty if they agree."""
-    if rtol is None and atol is None:
-        # A float32 answer cannot have more digits than float32, but a coarser answer is a worse one.
-        precision = got.dtype if got.dtype in (np.float64, np.complex128) else np.dtype(np.float32)
-        if agreement.epsilon(want.dtype):
-            eps = agreement.epsilon(want.dtype, precision)
-        else:  # A float stands for an integer only if just its last bits are off.
-            eps = agreement.epsilon(got.dtype) and (4 * agreement.epsilon(precision)) ** 2
-        found = agreement.difference(want, got, eps, is_first_right=True)
-        wrong, index = found.apart, found.example[0] if found.example else ()
-    else:
-        is_wrong = ~np.isclose(agreement.widened(got), agreement.widened(want), rtol or 0, atol or 0, equal_nan=True)
-        wrong, index = int(is_wrong.sum()), tuple(map(int, next(iter(np.argwhere(is_wrong)), ())))
+    """A phrase on how an answer differs from the right one; empty if they agree."""
+    wrong, index = wrong_elements(got, want, rtol, atol)
     if not wrong:
         return ""
     values = f"is {got[index].item():.6g}, and should be {want[index].item():.6g}".replace("nan", "NaN")
     return f"differs in {wrong:,} of {units.count(got.size, 'element')}: {list(index)} {values}" if index else values
+
+
+def wrong_elements(
+    got: np.ndarray, right: np.ndarray, rtol: float | None, atol: float | None
+) -> tuple[int, tuple[int, ...]]:
+    """How many elements of an answer differ from the right ones, and the index of the first.
+
+    With `rtol` or `atol`, the elements are compared as in `numpy.isclose`.
+    """
+    if rtol is not None or atol is not None:
+        is_wrong = ~np.isclose(agreement.widened(got), agreement.widened(right), rtol or 0, atol or 0, equal_nan=True)
+        return int(is_wrong.sum()), tuple(map(int, next(iter(np.argwhere(is_wrong)), ())))
+    # A float32 answer cannot have more digits than float32, but a coarser answer is a worse one.
+    precision = got.dtype if got.dtype in (np.float64, np.complex128) else np.dtype(np.float32)
+    if agreement.epsilon(right.dtype):
+        eps = agreement.epsilon(right.dtype, precision)
+    else:  # A float stands for an integer only if just its last bits are off.
+        eps = agreement.epsilon(got.dtype) and (4 * agreement.epsilon(precision)) ** 2
+    found = agreement.difference(right, got, eps, is_first_right=True)
+    return found.apart, found.example[0] if found.example else ()

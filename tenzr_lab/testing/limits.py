@@ -36,18 +36,18 @@ FIGURES = {
     "peak_bytes": Figure("peak memory", units.size, _BYTES, '5e7 or "50MB"'),
 }
 Limits = Mapping[str, float | None]
-"""None leaves a figure out of the comparison with a baseline."""
+"""Each limit by the name of its figure. None leaves a figure out of the comparison with a baseline."""
 
 
 def read(given: Mapping[str, object]) -> Limits:
-    """Raises `TypeError` for a name that is no figure, and `ValueError` for a limit that is no amount."""
+    """The limits as numbers. Raises `TypeError` for an unknown figure, and `ValueError` for an invalid amount."""
     limits: dict[str, float | None] = {}
     for name, value in given.items():
         if name not in FIGURES:
             raise TypeError(f"{name} is not a figure that can be limited; {suggestion(name, FIGURES)}")
         limit = limits[name] = None if value is None else spelling.amount(value, FIGURES[name].units)
         if value is not None and (limit is None or not 0 <= limit < math.inf):
-            comma = "; a comma is ambiguous, so leave it out or write a decimal point" * ("," in str(value))
+            comma = "; a comma is ambiguous, so leave it out or write a decimal point" if "," in str(value) else ""
             raise ValueError(f"{name} takes an amount such as {FIGURES[name].example}, got {value!r}{comma}")
     return limits
 

@@ -1,71 +1,50 @@
 """Holding a report's figures against limits and a baseline, and saying which lines are to blame."""
 
-from __future__ import annotations
-
-import dataclasses
 import difflib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tenzr_lab import units
 from tenzr_lab.analysis.costs import memory
 from tenzr_lab.analysis.summaries import summary, totals
 from tenzr_lab.analysis.summaries.summary import LineFigures
-from tenzr_lab.analysis.summaries.totals import CountedPart
-from tenzr_lab.api import load
-from tenzr_lab.api.report import Report
+from tenzr_lab.analysis.summaries.totals import CountedPart, Figures
 from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline import analyses
 from tenzr_lab.testing.limits import FIGURES, Limits
 
 _MAX_LINES = 4
 _MAX_LOOPS = 2
+_LEAST_GROWTH = 0.02  # An unchanged line that grew by less than this share of the largest growth is not blamed.
+_EDITED_LIKENESS = 0.5  # A line that is more like an old one than this counts as edited, and not as new.
+_MAX_COMPARED = 50  # The most lines on each side whose likeness is measured, since every pair is tried.
 _WHY_UNKNOWN = {
     "flops": "a loop's length or a branch depends on values, or an op has no textbook count",
     "traffic_bytes": "a loop's length or a branch depends on values, or the compiler has no HLO",
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Figures:
-    """What a report has that needs no clock."""
+def lines_of(part: CountedPart, *, with_peak: bool) -> Sequence[LineFigures]:
+    """Each source line's share of a part's figures. The shares of the peak take one more compile."""
+    if part.live is None:
+        return part.program.lines
+    return summary.of_part(analyses.analysed("memory", part.live) if with_peak else part.live, by_line=True).lines
 
-    programs: Sequence[CountedPart]
-    compiles: Mapping[str, int] | None
-    incomplete: str
-    notes: Sequence[Note]
-    environment: summary.Environment
 
-    def total(self, figure: str) -> float:
-        return totals.total(self.programs, figure) or 0
-
-    def lines(self, figure: str) -> list[LineFigures]:
-        """Each line's share of a total. Only a failure needs these, and for the peak they take a compile."""
-        parts = self.programs
-        if figure == "peak_bytes":
-            parts = [max(parts, key=lambda part: part.program.figures[figure] or 0)]
-        shares: dict[tuple[str, int, str], dict[str, float]] = {}
-        for part in parts:
-            for line in _lines(part, figure):
+def _shares(figures: Figures, figure: str) -> list[LineFigures]:
+    """Each line's share of one total. Only a failure needs these."""
+    parts = figures.parts
+    if figure == "peak_bytes":
+        parts = [max(parts, key=lambda part: part.program.figures[figure] or 0)]
+    shares: dict[tuple[str, int, str], dict[str, float]] = {}
+    for part in parts:
+        with attempt("finding the lines", list[Note]()):  # The budget has failed, even if no line can be blamed.
+            for line in lines_of(part, with_peak=figure == "peak_bytes"):
                 share = shares.setdefault((line.file, line.line, line.source), {})
                 if figure in line.figures:
                     share[figure] = share.get(figure, 0) + line.figures[figure] * totals.weight(part, figure)
-        return [LineFigures(*place, share) for place, share in shares.items()]
-
-
-def _lines(part: CountedPart, figure: str) -> Sequence[LineFigures]:
-    if part.live is None:
-        return part.program.lines
-    with attempt("finding the lines", list[Note]()):
-        live = analyses.analysed("memory", part.live) if figure == "peak_bytes" else part.live
-        return summary.of_part(live, by_line=True).lines
-    return ()
-
-
-def figures_of(report: Report) -> Figures:
-    parts, compiles = load.counted_parts(report), load.compiles_of(report)
-    return Figures(parts, compiles, load.why_incomplete(report), report.notes, load.environment_of(report))
+    return [LineFigures(*place, share) for place, share in shares.items()]
 
 
 def over_limits(figures: Figures, limits: Limits, ran: memory.Peak | None = None) -> Iterator[str]:
@@ -87,7 +66,7 @@ def over_limits(figures: Figures, limits: Limits, ran: memory.Peak | None = None
             if ran and name == "peak_bytes":
                 yield _paragraph(f"{label}: {now} as the code ran, over the limit of {most}", list(_largest(ran)))
                 continue
-            details = [*_loops_behind(figures, name), *_blamed(name, figures.lines(name), None)]
+            details = [*_loops_behind(figures, name), *_blamed(name, _shares(figures, name), None)]
             yield _paragraph(f"{label}: {now}{_in_all(name, figures)}, over the limit of {most}", details)
         elif name == "peak_bytes" and (inside := figures.total("library_bytes")) > limit:
             yield (
@@ -106,14 +85,14 @@ def _largest(peak: memory.Peak) -> Iterator[str]:
 
 
 def _in_all(name: str, *sides: Figures) -> str:
-    return " in all" if name != "peak_bytes" and any(totals.is_in_pieces(side.programs) for side in sides) else ""
+    return " in all" if name != "peak_bytes" and any(totals.is_in_pieces(side.parts) for side in sides) else ""
 
 
 def _loops_behind(figures: Figures, name: str) -> list[str]:
     """The longest of the loops whose rounds multiply a figure. A compiled loop's ops and kernels count once."""
     loops = [
         loop
-        for loop in totals.loops_of(figures.programs)
+        for loop in totals.loops_of(figures.parts)
         if loop.rounds and name != "peak_bytes" and (not loop.source or name in _WHY_UNKNOWN)
     ]
     longest = sorted(loops, key=lambda loop: -(loop.rounds or 0))[:_MAX_LOOPS]
@@ -136,7 +115,7 @@ def over_baseline(figures: Figures, baseline: Figures, tolerance: float, left_ou
         else:
             grown += _grown(name, figures, baseline, tolerance)
     loops = []
-    for old, new in totals.paired_loops(baseline.programs, figures.programs):
+    for old, new in totals.paired_loops(baseline.parts, figures.parts):
         if new is None or new.rounds is None:
             continue
         if old is None or old.rounds is None:
@@ -158,7 +137,7 @@ def _grown(name: str, figures: Figures, baseline: Figures, tolerance: float) -> 
         after, at_first = _told_apart(name, value, earlier)
         growth = _growth(value / earlier) if earlier else ""
         said = f"{FIGURES[name].label} grew from {at_first} to {after}{_in_all(name, figures, baseline)}{growth}"
-        yield _paragraph(said, _blamed(name, figures.lines(name), baseline.lines(name)))
+        yield _paragraph(said, _blamed(name, _shares(figures, name), _shares(baseline, name)))
 
 
 def _growth(ratio: float) -> str:
@@ -168,41 +147,41 @@ def _growth(ratio: float) -> str:
 def other_circumstances(figures: Figures, baseline: Figures) -> list[str]:
     """How the baseline was made differently, in phrases such as `with jax 0.10.2, not 0.12.2`."""
     said = [f"with {difference}" for difference in baseline.environment.differences(figures.environment)]
-    for new, old in zip(figures.programs[:1], baseline.programs[:1], strict=False):
+    for new, old in zip(figures.parts[:1], baseline.parts[:1], strict=False):
         before, now = (f"{side.program.device} by {side.program.compiler}" for side in (old, new))
-        said += [f"for {before}, not {now}"] * (before != now and bool(old.program.device and new.program.device))
+        if before != now and old.program.device and new.program.device:
+            said.append(f"for {before}, not {now}")
     return said
 
 
 def likely_causes(figures: Figures, baseline: Figures) -> Iterator[str]:
     """Sentences on the Python loops and the inputs that have changed. No op comes from them, so no line shows them."""
-    sides = (baseline.programs, figures.programs)
-    lines = [[line.strip() for part in side for line in part.program.source] for side in sides]
-    gone, come = _not_in_both(*([line for line in side if line.startswith(("for ", "while "))] for side in lines))
-    for old, new in list(zip(gone, come, strict=False))[:_MAX_LOOPS]:
+    sides = (baseline.parts, figures.parts)
+    removed, added = _not_in_both(*([line for part in side for line in part.program.loop_headers] for side in sides))
+    for old, new in list(zip(removed, added, strict=False))[:_MAX_LOOPS]:
         yield f"A loop changed too: `{units.clip(old, 80)}` → `{units.clip(new, 80)}`."
     inputs = [[item for part in side for item in part.program.signature.split(", ")] for side in sides]
     if [part.repeats > 1 for part in sides[0]] != [part.repeats > 1 for part in sides[1]]:
         # Folding a loop makes inputs of the values that it carries.
         common = set.intersection(*({item.rpartition(": ")[0] for item in side} for side in inputs))
         inputs = [[item for item in side if item.rpartition(": ")[0] in common] for side in inputs]
-    gone, come = _not_in_both(*inputs)
-    if gone or come:
-        yield f"The inputs changed too: {units.listing(gone) or 'none'} → {units.listing(come) or 'none'}."
+    removed, added = _not_in_both(*inputs)
+    if removed or added:
+        yield f"The inputs changed too: {units.listing(removed) or 'none'} → {units.listing(added) or 'none'}."
 
 
 def _not_in_both(old: Sequence[str], new: Sequence[str]) -> tuple[list[str], list[str]]:
-    gone, come = set(old).difference(new), set(new).difference(old)
-    return sorted(gone, key=old.index), sorted(come, key=new.index)
+    removed, added = set(old).difference(new), set(new).difference(old)
+    return sorted(removed, key=old.index), sorted(added, key=new.index)
 
 
 def why_unknown(figures: Figures, name: str) -> str:
-    """Empty if the figure is known."""
+    """The reason why a figure is unknown; empty if it is known."""
     if name == "compiles" and not figures.incomplete:
         return "JAX's compiles were not counted for this report" if figures.compiles is None else ""
     if why := _why_no_figures(figures):
         return why
-    for each in figures.programs:
+    for each in figures.parts:
         if each.program.figures.get(name) is None:
             if not each.program.compiler:
                 return "the program was not compiled" + _blocking_note(figures)
@@ -215,7 +194,7 @@ def why_unknown(figures: Figures, name: str) -> str:
 def _why_no_figures(figures: Figures) -> str:
     if figures.incomplete:
         return f"not all of the code was recorded ({figures.incomplete})"
-    if not figures.programs:
+    if not figures.parts:
         return "the report has no program" + (_blocking_note(figures) or ", since no array operation ran")
     return ""
 
@@ -225,7 +204,7 @@ def _blocking_note(figures: Figures) -> str:
 
 
 def _told_apart(name: str, value: float, other: float) -> tuple[str, str]:
-    """Rounded, unless they would then read alike."""
+    """Two amounts as text. They are rounded, unless they would then read alike."""
     show = FIGURES[name].show
     unit = " B" if name.endswith("_bytes") else ""
     return (show(value), show(other)) if show(value) != show(other) else (f"{value:,.0f}{unit}", f"{other:,.0f}{unit}")
@@ -236,6 +215,7 @@ def _paragraph(sentence: str, details: Sequence[str]) -> str:
 
 
 def _compiled(figures: Figures) -> list[str]:
+    """Lines that say which functions were compiled, and where and why they were compiled again."""
     counts = sorted((figures.compiles or {}).items(), key=lambda item: -item[1])
     reasons = [f"{note}" for note in figures.notes if note.kind == "recompile"]
     sources = [f"line {n.line}: {n.source}" for n in figures.notes if n.kind == "recompile" and n.source]
@@ -251,7 +231,7 @@ class _Suspect(NamedTuple):
 
 
 def _blamed(name: str, lines: Sequence[LineFigures], earlier: Sequence[LineFigures] | None) -> list[str]:
-    """Against a baseline, the new lines, the edited ones and those that grew; otherwise the largest shares."""
+    """The lines to blame: against a baseline, the new, the edited and the grown ones; otherwise the largest."""
     has_shares = earlier is not None and any(name in line.figures for line in earlier)
     suspects = []
     for line, (status, was) in zip(lines, _matched(lines, earlier), strict=True):
@@ -260,18 +240,18 @@ def _blamed(name: str, lines: Sequence[LineFigures], earlier: Sequence[LineFigur
             _Suspect(line, status, old, line.figures.get(name, 0) - (old.figures.get(name, 0) if old else 0))
         )
     changed = [each for each in suspects if each.status and each.growth >= 0]
-    least = max((each.growth for each in suspects), default=0) / 50
+    least = max((each.growth for each in suspects), default=0) * _LEAST_GROWTH
     # Without the baseline's shares, an unchanged line cannot be said to have grown.
     others = [each for each in suspects if not each.status and each.growth > least and (has_shares or not changed)]
     ranked = sorted([*changed, *others], key=lambda each: (each.status != "new line", not each.status, -each.growth))
-    rest = [f"and {units.count(len(ranked) - _MAX_LINES, 'more line')}"] * (len(ranked) > _MAX_LINES)
+    rest = [f"and {units.count(len(ranked) - _MAX_LINES, 'more line')}"] if len(ranked) > _MAX_LINES else []
     return [*(_described(name, each) for each in ranked[:_MAX_LINES]), *rest]
 
 
 def _described(name: str, suspect: _Suspect) -> str:
     line, lead = suspect.line, "kernels that it is in:" if name == "kernels" else "its share:"
     amounts = dict.fromkeys(FIGURES[name].show(each.figures.get(name, 0)) for each in (suspect.old, line) if each)
-    remarks = filter(None, (suspect.status, f"{lead} {' → '.join(amounts)}" * bool(line.figures.get(name))))
+    remarks = filter(None, (suspect.status, f"{lead} {' → '.join(amounts)}" if line.figures.get(name) else ""))
     return f"{summary.place_text(line.file, line.line)}: {units.clip(line.source, 100)}   ({'; '.join(remarks)})"
 
 
@@ -288,13 +268,15 @@ def _matched(
         same.append(next((old for old in left if old.source.split() == line.source.split()), None))
         left = [old for old in left if old is not same[-1]]
     # The most alike pairs first, so that a new line does not take the place of an edited one.
-    pairs = itertools.product([index for index, old in enumerate(same) if old is None][:50], left[:50])
+    pairs = itertools.product(
+        [index for index, old in enumerate(same) if old is None][:_MAX_COMPARED], left[:_MAX_COMPARED]
+    )
     scored = [
         (difflib.SequenceMatcher(None, lines[i].source[:200], old.source[:200]).ratio(), i, old) for i, old in pairs
     ]
     edited: dict[int, LineFigures] = {}
     for likeness, index, old in sorted(scored, key=lambda each: -each[0]):
-        if likeness > 0.5 and index not in edited and not any(old is taken for taken in edited.values()):
+        if likeness > _EDITED_LIKENESS and index not in edited and not any(old is taken for taken in edited.values()):
             edited[index] = old
     for index, found in enumerate(same):
         yield ("", found) if found else ("edited line", edited[index]) if index in edited else ("new line", None)

@@ -1,10 +1,7 @@
-"""Where a cell's time went: one line with a bar, a tab, and a DataFrame."""
-
-from __future__ import annotations
+"""Where a cell's time went: the first screen's line with a bar, and a table in the Time tab."""
 
 import collections
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
@@ -13,16 +10,13 @@ from tenzr_lab.analysis.costs.account import EARLIER_WORK, Account, AccountRow, 
 from tenzr_lab.recompiles.findings import Total
 from tenzr_lab.views.page import Bar, Content, Share, Table
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _COMPILING, _TRACING, _RUNNING = "139, 122, 216", "196, 150, 220", "59, 130, 246"
 _WAITING, _PYTHON, _RECORDING = "125, 190, 235", "45, 170, 160", "150, 150, 155"
 _STAGES = ("trace", "lower", "compile", "load")
 _MAX_ROWS = 20
-_WORTH_NAMING = 0.02
-_WORTH_A_FUNCTION = 0.1
-_NEARLY_ALL = 0.9
+# The bar has one line, so it leaves out a share under the first, and names no function for one under the second.
+_WORTH_NAMING, _WORTH_A_FUNCTION = 0.02, 0.1
+_NEARLY_ALL = 0.9  # A function with less of a phase's time would get the blame for that of the others.
 _MAX_NAME = 24
 _CAPTION = (
     "Compiling has three stages: trace, lower and backend compile. grad and vmap trace too. Running is the time that "
@@ -40,7 +34,6 @@ def bar(account: Account | None, compiles: Sequence[Total]) -> Bar | None:
         return [entry for entry in entries if entry.phase in phases and entry.function != EARLIER_WORK]
 
     def named(verb: str, rows: Sequence[AccountRow], seconds: float) -> str:
-        # To keep to one line, a small share names no function.
         return f"{verb} {_main_function(rows)}".strip() if seconds >= total * _WORTH_A_FUNCTION else verb
 
     compiling, compile_seconds = _compiling(compiles, of(*_STAGES))
@@ -65,7 +58,7 @@ def bar(account: Account | None, compiles: Sequence[Total]) -> Bar | None:
 
 
 def _afterwards(account: Account) -> str:
-    """What happened after the code's last line."""
+    """The sentences on the time that passed after the code's last line."""
     if not account.is_finished:
         return "The device had not finished when this report was made."
     total = _seconds(entries := _of_the_code(account))
@@ -75,14 +68,17 @@ def _afterwards(account: Account) -> str:
 
 
 def _of_the_code(account: Account) -> list[AccountRow]:
+    """The entries without the time that the report itself took afterwards."""
     return [entry for entry in account.entries if not (entry.is_after and entry.phase == "workbench")]
 
 
 def _compiling(compiles: Sequence[Total], stages: Sequence[AccountRow]) -> tuple[str, float]:
-    """The label and the time of all compiles. As every compile time does, the time covers all three stages."""
+    """The label and the seconds of all compiles. Like every compile time, this covers tracing and lowering too."""
     # The workbench itself compiles for `tz.explore`, where JAX compiles nothing, and for `tz.jit`, which is sampled.
-    is_own = (lambda e: e.phase == "compile" and e.count is None) if compiles else (lambda e: e.phase != "trace")
-    own = list(filter(is_own, stages))
+    if compiles:
+        own = [entry for entry in stages if entry.phase == "compile" and entry.count is None]
+    else:
+        own = [entry for entry in stages if entry.phase != "trace"]
     seconds = _seconds(own) + sum(total.seconds for total in compiles)
     longest = max(compiles, key=lambda total: total.seconds, default=None)
     if longest is None or _seconds(own) >= seconds * _NEARLY_ALL:
@@ -100,7 +96,7 @@ def _seconds(entries: Iterable[AccountRow]) -> float:
 
 
 def _main_function(entries: Sequence[AccountRow]) -> str:
-    """A function is named only if nearly all of the time is its own, and the name is one that a user would write."""
+    """The function with nearly all of the time; empty if there is none, or if a user would not know its name."""
     spent: dict[str, float] = collections.defaultdict(float)
     for entry in entries:
         spent[_as_written(entry.function)] += entry.seconds
@@ -115,11 +111,12 @@ def _as_written(function: str) -> str:
     return name if name in vars(jnp) else function
 
 
-def _function(entry: AccountRow) -> str:
+def function_of(entry: AccountRow) -> str:
     return f"{entry.function} (loaded from JAX's disk cache)" if entry.phase == "load" else entry.function
 
 
-def _phase(entry: AccountRow) -> str:
+def phase_of(entry: AccountRow) -> str:
+    """The phase as users see it. A load from JAX's disk cache is listed as Python."""
     return "python" if entry.phase == "load" else entry.phase
 
 
@@ -133,8 +130,8 @@ def content(account: Account) -> Content:
 
     rows = [
         (
-            "backend compile" if entry.phase == "compile" else _phase(entry),
-            units.clip(_as_written(_function(entry)), 70),
+            "backend compile" if entry.phase == "compile" else phase_of(entry),
+            units.clip(_as_written(function_of(entry)), 70),
             "after the last" if entry.is_after else "" if entry.line is None else str(entry.line),
             *figures(entry.seconds),
             "" if entry.count is None else f"{entry.count:,}",
@@ -157,12 +154,3 @@ def _origins(origins: SlowStageLines) -> Table:
     return Table(
         (f"what made {units.clip(origins.function, 30)}'s {units.count(origins.ops, 'op')}", "", "ops"), rows, 2
     )
-
-
-def to_frame(account: Account | None) -> pd.DataFrame:
-    import pandas as pd
-
-    entries = [] if account is None else sorted(account.entries, key=lambda entry: -entry.seconds)
-    rows = [(_phase(entry), _function(entry), entry.line, entry.seconds, entry.count) for entry in entries]
-    frame = pd.DataFrame(rows, columns=["phase", "function", "line", "seconds", "count"])
-    return frame.astype({"line": "Int64", "seconds": float, "count": "Int64"})

@@ -14,7 +14,6 @@ from tenzr_lab.cache.cache import Cache, entry_rows, event_rows
 from tenzr_lab.cache.store import Stats
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Table
-from tenzr_lab.views.render import table_lines
 
 _MAX_OPS = 30
 _MAX_ENTRIES = 30
@@ -55,7 +54,7 @@ def entries(rows: Sequence[Mapping[str, Any]]) -> Table:
 
 
 def op_by_op(ran: OpByOp) -> Content:
-    """The eager domain's lookups, beside the one for the whole program."""
+    """The view of `--eager`: the lookups of the single ops, beside the one lookup of the whole program."""
     rows = ran.rows()
 
     def figures(hits: int, misses: int, seconds: float) -> tuple[str, ...]:
@@ -92,7 +91,7 @@ def overview(cache: Cache) -> list[str]:
 def as_text(cache: Cache) -> str:
     """The counters and the most recently used entries."""
     rows = entry_rows(cache)[::-1]
-    lines = [*overview(cache), *(("", *table_lines(entries(rows[:_MAX_ENTRIES]))) if rows else ())]
+    lines = [*overview(cache), *(("", *render.table_lines(entries(rows[:_MAX_ENTRIES]))) if rows else ())]
     if len(rows) > _MAX_ENTRIES:
         lines.append(f"tz.get_cache().entries() has the other {len(rows) - _MAX_ENTRIES:,}.")
     return "\n".join(lines)
@@ -129,21 +128,21 @@ _MAX_INPUTS = 3
 _TIMELINE = 120
 
 
-def _parts() -> Any:
+def _macros() -> Any:
     return render.template("inspector.html").module
 
 
 def style() -> str:
-    return str(_parts().style())
+    return str(_macros().style())
 
 
 def summary(cache: Cache) -> str:
     """The counters, and a timeline of the latest events."""
-    return str(_parts().summary(overview(cache), event_rows(cache)[-_TIMELINE:]))
+    return str(_macros().summary(overview(cache), event_rows(cache)[-_TIMELINE:]))
 
 
 def matching(rows: Sequence[Row], words: Sequence[str]) -> list[Row]:
-    """The entries that show each of the lower-case words. Only a word too long for a size can be a key's start."""
+    """The entries that show each of the lower-case words. A short word may be a size, so it never matches a key."""
 
     def has(row: Row, word: str) -> bool:
         is_key = len(word) >= 12 and row["key"].startswith(word)
@@ -153,7 +152,7 @@ def matching(rows: Sequence[Row], words: Sequence[str]) -> list[Row]:
 
 
 def sort_key(value: Any) -> Any:
-    """Numbers inside text compare as numbers, so that `f32[11]` comes before `f32[109]`."""
+    """A key for sorting in which numbers inside text compare as numbers, so that `f32[11]` comes before `f32[109]`."""
     if not isinstance(value, str):
         return value
     pieces = re.split(r"(\d{1,18})", value.casefold())
@@ -161,7 +160,7 @@ def sort_key(value: Any) -> Any:
 
 
 def short_signature(row: Row, rows: Sequence[Row], words: Sequence[str]) -> str:
-    """Of a long signature, the inputs that the filter found, then those that differ among entries of this name."""
+    """A signature, cut to the inputs that the filter found and those that differ among entries of this name."""
     inputs = row["signature"].split(", ")
     if len(row["signature"]) <= _SHORT_SIGNATURE:
         return row["signature"]
@@ -175,7 +174,7 @@ def short_signature(row: Row, rows: Sequence[Row], words: Sequence[str]) -> str:
 
 
 def cells(row: Row, signature: str) -> str:
-    """An entry's row, after its name."""
+    """The HTML of an entry's row, without its first cell, the name."""
     texts = [
         row["domain"],
         f"{row['hits']:,}",
@@ -183,25 +182,25 @@ def cells(row: Row, signature: str) -> str:
         units.size(row["bytes"]),
         f"{row['last_used']:%H:%M:%S}",
     ]
-    return str(_parts().cells(units.clip(signature, 300), units.clip(row["signature"], 1000), texts))
+    return str(_macros().cells(units.clip(signature, 300), units.clip(row["signature"], 1000), texts))
 
 
 def sentence(text: str) -> str:
-    return str(_parts().sentence(text))
+    return str(_macros().sentence(text))
 
 
 def clear_question(rows: Sequence[Row]) -> str:
-    """All that clearing the cache would lose."""
+    """The question before the cache is cleared, which lists all that would be lost."""
     pinned = sum(row["pinned"] for row in rows)
     executables = units.count(len(rows), "executable") + (f" ({pinned:,} pinned)" if pinned else "")
     return f"Forget {executables}, the counters, the timing tables and the history of recompiles? Files on disk stay."
 
 
 def facts(row: Row) -> Content:
-    """Why an entry was compiled, and what identifies it."""
+    """A table of why an entry was compiled, and of what identifies it."""
     names: Sequence[str] = ("reason", "signature", "compiler", "disk", "key")
     return Content(tables=[Table(("entry", row["name"]), [(name, units.clip(row[name], 1000)) for name in names], 2)])
 
 
 def panel(inside: Content, title: str) -> str:
-    return str(_parts().panel(inside, title))
+    return str(_macros().panel(inside, title))

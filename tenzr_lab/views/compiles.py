@@ -1,11 +1,8 @@
 """JAX's own compiles, as a table."""
 
-from __future__ import annotations
-
 import dataclasses
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tenzr_lab import units
 from tenzr_lab.notes import Note
@@ -13,26 +10,24 @@ from tenzr_lab.recompiles.findings import Total
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Table
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 FOLDED = "(jnp and libraries)"
-UNSEEN = (
+"""The name of the one row for all the functions that are not the user's."""
+_CAPTION = (
     "These are JAX's compiles, not the workbench's. Times cover tracing, lowering and compiling. JAX reports nothing "
     "for a hit in its memory, and nothing is known from before %load_ext tenzr_lab or tz.watch."
 )
-_MAX_ROWS = 30
+_MAX_ROWS, _MAX_REASONS = 30, 3
 
 
-def content(totals: Sequence[Total], most_reasons: int = 3) -> Content:
+def content(totals: Sequence[Total]) -> Content:
     rows = []
     for total in totals[:_MAX_ROWS]:
         lost = units.seconds(total.lost_seconds) if total.recompiles else ""
         figures = (f"{total.compiles:,}", units.seconds(total.seconds), lost)
-        for reason in total.reasons[-most_reasons:] or ["mostly one op each"]:
+        for reason in total.reasons[-_MAX_REASONS:] or ["mostly one op each"]:
             rows.append((units.clip(total.function or FOLDED, 40), units.clip(reason, 200), *figures))
             figures = ("", "", "")
-    return Content(UNSEEN, tables=[Table(("function", "why", "compiles", "time", "lost"), rows, 2)] if rows else [])
+    return Content(_CAPTION, tables=[Table(("function", "why", "compiles", "time", "lost"), rows, 2)] if rows else [])
 
 
 def in_detail(totals: Sequence[Total], most_compiles: int) -> Content:
@@ -42,19 +37,19 @@ def in_detail(totals: Sequence[Total], most_compiles: int) -> Content:
         name, figures = units.clip(total.function or FOLDED, 60), (f"{total.compiles:,}", units.seconds(total.seconds))
         latest = total.latest[-most_compiles:] if total.function is not None else ()
         if len(total.latest) > 1 or not latest:
-            lost = f"{units.seconds(total.lost_seconds)} lost to recompiles" * bool(total.recompiles)
+            lost = f"{units.seconds(total.lost_seconds)} lost to recompiles" if total.recompiles else ""
             rows.append((name, "", lost if latest else "mostly one op each", *figures))
             name, figures = "", ("", "")
         for found in latest:
             said = (units.clip(found.signature, 120), units.clip(found.reason, 200))
             rows.append((name, *said, figures[0], units.seconds(found.seconds)))
-    more = f" {units.count(len(totals) - _MAX_ROWS, 'more function')} left out." * (len(totals) > _MAX_ROWS)
-    return Content(UNSEEN + more, tables=[Table(("function", "signature", "why", "compiles", "time"), rows, 3)])
+    more = f" {units.count(len(totals) - _MAX_ROWS, 'more function')} left out." if len(totals) > _MAX_ROWS else ""
+    return Content(_CAPTION + more, tables=[Table(("function", "signature", "why", "compiles", "time"), rows, 3)])
 
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Notes outside a report, and the compiles behind them. In a notebook it is prose that wraps between words."""
+    """Notes that are shown outside a report, as by `%tenzr why`, with a table of the compiles that they are about."""
 
     notes: Sequence[Note]
     compiles: Content | None = None
@@ -75,18 +70,8 @@ def _wrapped(text: str) -> str:
 
 
 def summary(totals: Sequence[Total]) -> str:
-    """Of the user's own functions; empty if none was compiled."""
+    """A phrase on the compiles of the user's own functions; empty if none was compiled."""
     own = [total for total in totals if total.function is not None and total.compiles]
     names = [units.clip(str(t.function), 30) + (f" ×{t.compiles:,}" if t.compiles > 1 else "") for t in own]
     took = units.seconds(sum(total.seconds for total in own))
     return f"JAX compiled {units.listing(names)} in {took}" if own else ""
-
-
-def to_frame(totals: Sequence[Total]) -> pd.DataFrame:
-    import pandas as pd
-
-    rows = [
-        (t.function or FOLDED, t.compiles, t.recompiles, t.seconds, t.lost_seconds, " | ".join(t.reasons))
-        for t in totals
-    ]
-    return pd.DataFrame(rows, columns=["function", "compiles", "recompiles", "seconds", "lost_s", "reason"])

@@ -1,14 +1,11 @@
 """Two runs side by side."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tenzr_lab import units
-from tenzr_lab.analysis.summaries import compare, redaction, totals
-from tenzr_lab.analysis.summaries.summary import Environment, Summary
-from tenzr_lab.analysis.summaries.totals import CountedPart
-from tenzr_lab.timing.table import is_apart
+from tenzr_lab.analysis.summaries import changes, compare, totals
+from tenzr_lab.analysis.summaries.changes import Side
 from tenzr_lab.views import render
 from tenzr_lab.views.page import TITLES, Table
 from tenzr_lab.views.timings import UNCLEAR
@@ -16,7 +13,7 @@ from tenzr_lab.views.timings import UNCLEAR
 _MAX_LINES = 400
 _MAX_SOURCE = 40
 _WHOLE_SOURCE = 8  # As many lines as are in view without scrolling.
-_MAX_HOTSPOTS = 4
+_MAX_ROWS = 4  # Of the functions that were compiled, and of the profiled lines.
 _PHASES = {
     "wall time": ("total",),
     "  compiling": ("trace", "lower", "compile"),
@@ -24,47 +21,15 @@ _PHASES = {
     "  Python": ("python",),
     "  recording": ("workbench",),
 }
-_CLEAR_FACTOR, _CLEAR_SECONDS = 1.25, 0.1  # Two single runs differ clearly if they do so by both.
+_LEAST_FOR_A_RATIO = 0.01  # Seconds. A single run that is shorter has no right digit.
+_WHOLE = "{:,.0f}".format
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "ops": ("ops", "{:,.0f}".format),
-    "kernels": ("kernels", "{:,.0f}".format),
+    "ops": ("ops", _WHOLE),
+    "kernels": ("kernels", _WHOLE),
     "traffic_bytes": ("memory traffic", units.size),
     "flops": ("FLOPs", units.quantity),
     "peak_bytes": ("peak memory", units.size),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Side:
-    name: str
-    parts: Sequence[CountedPart]
-    main: CountedPart
-    """The part that the report describes. The times are its own."""
-    incomplete: str
-    environment: Environment
-    seconds: Mapping[str, float]
-    """The wall time by phase, if the code ran."""
-    compiles: Mapping[str, int] | None
-
-    @property
-    def is_baseline(self) -> bool:
-        return not self.program.listings
-
-    @property
-    def program(self) -> Summary:
-        return self.main.program
-
-    @property
-    def keys(self) -> list[str]:
-        return [part.program.key for part in self.parts]
-
-    @property
-    def figures(self) -> list[object]:
-        return [part.program.figures for part in self.parts]
-
-    @property
-    def repeats(self) -> list[int]:
-        return [part.repeats for part in self.parts]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -74,7 +39,7 @@ class Diff:
     stage: str
     _old: Side
     _new: Side
-    _changes: Sequence[compare.DiffLine]
+    _lines: Sequence[compare.DiffLine]
 
     @property
     def changed(self) -> bool:
@@ -82,127 +47,98 @@ class Diff:
 
         Different keys count too, for the program, and wherever a listing leaves out the value of a constant.
         """
-        if self._has_baseline:
-            return self._old.figures != self._new.figures or self._old.repeats != self._new.repeats
-        lines = (line for part in self._new.parts for line in part.program.listings[self.stage])
-        has_other_keys = self._old.keys != self._new.keys and (
-            self.stage == "program" or redaction.hides_constants(lines)
-        )
-        return bool(self._changes) or self._old.repeats != self._new.repeats or has_other_keys
-
-    @property
-    def _has_baseline(self) -> bool:
-        return self._old.is_baseline or self._new.is_baseline
+        return bool(self._lines) or changes.differ_beyond_listings(self.stage, self._old, self._new)
 
     def _wall_times(self) -> list[list[str]]:
-        """The whole, and its phases if any of them clearly changed."""
-        rows, longest = [], max(side.seconds.get("total", 0) for side in (self._old, self._new))
-        for title, phases in _PHASES.items() if self._old.seconds and self._new.seconds else ():
-            old, new = (sum(side.seconds[phase] for phase in phases) for side in (self._old, self._new))
+        """The row of the whole time, and those of its phases if any of them clearly changed."""
+        if not (self._old.seconds and self._new.seconds):
+            return []
+        rows = []
+        for title, phases in _PHASES.items():
+            old, new, is_clear = changes.of_wall_time(self._old, self._new, phases)
             rows.append(_row(title, old, new, units.seconds))
-            if abs(new - old) < max(_CLEAR_SECONDS, longest / 20) or max(old, new) < _CLEAR_FACTOR * min(old, new):
+            if not is_clear:
                 rows[-1][-1] = UNCLEAR
-            elif min(old, new) < _CLEAR_SECONDS / 10:  # A ratio would have no right digit.
+            elif min(old, new) < _LEAST_FOR_A_RATIO:
                 rows[-1][-1] = f"{'+' if new > old else '−'}{units.seconds(abs(new - old))}"
         return rows if any(row[-1] != UNCLEAR for row in rows) else rows[:1]
 
-    def _changed_compiles(self) -> list[list[str]]:
-        old, new = self._old.compiles, self._new.compiles
-        if old is None or new is None or self._has_baseline:
-            return []
-        names = [name for name in {**old, **new} if old.get(name) != new.get(name)][:_MAX_HOTSPOTS]
-        counts = [(f"compiles of {units.clip(name, 40)}", old.get(name, 0), new.get(name, 0)) for name in names]
-        return [[title, f"{before:,}", f"{after:,}", f"{after - before:+,}"] for title, before, after in counts]
-
-    @property
-    def _names(self) -> tuple[str, str]:
-        return self._old.name, self._new.name
-
-    @property
-    def _is_one_machine(self) -> bool:
-        return self._old.environment.machine == self._new.environment.machine
+    def _times(self, title: str) -> list[list[str]]:
+        """The rows of the JIT time, of the profiled lines and of the wall time."""
+        old, new = self._old.program, self._new.program
+        rows = [_row(title, old.jit_s, new.jit_s, units.seconds)]
+        if changes.are_jit_times_alike(old, new):
+            rows[0][-1] = UNCLEAR
+        rows += [*map(_line_row, changes.of_line_times(old, new)[:_MAX_ROWS]), *self._wall_times()]
+        if changes.is_one_machine(self._old, self._new):
+            return rows
+        return [row if units.UNKNOWN in row or "" in row else [*row[:-1], "not comparable"] for row in rows]
 
     def _figures(self) -> Table:
-        old, new = self._old.program, self._new.program
-        sides, rows = (self._old.parts, self._new.parts), [*self._changed_loops(), *self._changed_compiles()]
-        is_in_pieces = any(map(totals.is_in_pieces, sides))
+        old, new = self._old, self._new
+        rows = [_row(f"rounds of {loop.name}", loop.old, loop.new, _WHOLE) for loop in changes.of_loops(old, new)]
+        for name, before, after in changes.of_compiles(old, new)[:_MAX_ROWS]:
+            rows.append([f"compiles of {units.clip(name, 40)}", f"{before:,}", f"{after:,}", f"{after - before:+,}"])
+        olds, news = old.figures.parts, new.figures.parts
+        is_in_pieces = totals.is_in_pieces(olds) or totals.is_in_pieces(news)
         for name, (title, show) in _FIGURES.items():
             in_all = " in all" if is_in_pieces and name != "peak_bytes" else ""
-            rows.append(_row(title + in_all, totals.total(sides[0], name), totals.total(sides[1], name), show))
-        times = [
-            _row("jit time of one call" if is_in_pieces else "jit time", old.jit_s, new.jit_s, units.seconds),
-            *_changed_lines(old, new),
-        ]
-        if old.jit_s and new.jit_s and not is_apart(old.jit_s, _spread(old), new.jit_s, _spread(new)):
-            times[0][-1] = UNCLEAR
-        times += self._wall_times()
-        for row in () if self._is_one_machine else times:
-            row[-1] = row[-1] if units.UNKNOWN in row or "" in row else "not comparable"
-        rows = [row for row in (*rows, *times) if set(row[1:]) != {units.UNKNOWN}]
-        return Table(("", *self._names, "change"), rows)
-
-    def _changed_loops(self) -> list[list[str]]:
-        if self._old.keys == self._new.keys and self._old.repeats == self._new.repeats:
-            return []  # Even if one side is a file that lists no loops.
-        rows = []
-        for old, new in totals.paired_loops(self._old.parts, self._new.parts):
-            before, after = (None if loop is None else loop.rounds for loop in (old, new))
-            if before != after and (loop := new or old) is not None:
-                rows.append(_row(f"rounds of {loop.name}", before, after, "{:,.0f}".format))
-        return rows
+            rows.append(_row(title + in_all, totals.total(olds, name), totals.total(news, name), show))
+        rows += self._times("jit time of one call" if is_in_pieces else "jit time")
+        return Table(("", old.name, new.name, "change"), [row for row in rows if set(row[1:]) != {units.UNKNOWN}])
 
     def _caption(self) -> str:
-        old, new = self._old, self._new
-        are_timed = bool(
-            (old.program.jit_s and new.program.jit_s) or _changed_lines(old.program, new.program) or self._wall_times()
-        )
-        if len(self._changes) > _MAX_LINES:
-            said = [f"The last {len(self._changes) - _MAX_LINES:,} lines are left out; print the diff to see all."]
-        elif self._changes:
-            said = ["Renaming and renumbering are ignored."]
-            said += ["The two times come from separate runs."] * (are_timed and self._is_one_machine)
-        elif self._has_baseline:
-            said = ["A baseline has no listing, so only the figures are compared."]
-        elif len(old.parts) != len(new.parts):
-            said = ["The main parts read alike."]
-        elif old.repeats != new.repeats:
-            said = ["The listings read alike, but the number of rounds differs."]
-        elif old.keys == new.keys and (others := self._other_differences()):
-            said = [f"The program is the same, but {others} changed."]
-        elif old.keys == new.keys:
-            said = ["No difference in what was recorded." if old.incomplete or new.incomplete else "No difference."]
-        else:
-            said = [
-                "The listings read alike, but the programs' keys differ, as they do if a constant has other values."
-            ]
-        return " ".join([*said, *self._circumstances(are_timed=are_timed)])
+        old, new = self._old.program, self._new.program
+        are_timed = bool((old.jit_s and new.jit_s) or changes.of_line_times(old, new) or self._wall_times())
+        return " ".join([self._outcome(are_timed=are_timed), *self._circumstances(are_timed=are_timed)])
 
-    def _other_differences(self) -> str:
-        is_slower = self._is_one_machine and any(row[-1] != UNCLEAR for row in self._wall_times()[:1])
-        found = {"the wall time": is_slower, "the number of compiles": self._changed_compiles()}
-        return " and ".join(name for name, differs in found.items() if differs)
+    def _outcome(self, *, are_timed: bool) -> str:
+        old, new = self._old, self._new
+        if len(self._lines) > _MAX_LINES:
+            return f"The last {len(self._lines) - _MAX_LINES:,} lines are left out; print the diff to see all."
+        if self._lines:
+            runs = " The two times come from separate runs." if are_timed and changes.is_one_machine(old, new) else ""
+            return f"Renaming and renumbering are ignored.{runs}"
+        if changes.has_baseline(old, new):
+            return "A baseline has no listing, so only the figures are compared."
+        if len(old.keys) != len(new.keys):
+            return "The main parts read alike."
+        if old.repeats != new.repeats:
+            return "The listings read alike, but the number of rounds differs."
+        if old.keys != new.keys:
+            return "The listings read alike, but the programs' keys differ, as they do if a constant has other values."
+        others = []
+        if changes.is_one_machine(old, new) and any(row[-1] != UNCLEAR for row in self._wall_times()[:1]):
+            others.append("the wall time")
+        if changes.of_compiles(old, new):
+            others.append("the number of compiles")
+        if others:
+            return f"The program is the same, but {' and '.join(others)} changed."
+        is_incomplete = old.figures.incomplete or new.figures.incomplete
+        return "No difference in what was recorded." if is_incomplete else "No difference."
 
     def _circumstances(self, *, are_timed: bool) -> list[str]:
-        """What differs besides the code, and what the comparison leaves out."""
-        old, new, said = self._old, self._new, []
+        """Sentences on what differs besides the code, and on what the comparison leaves out."""
+        old, new, said = self._old.figures, self._new.figures, []
         if len(old.parts) != len(new.parts):
             counts = f"The first has {units.count(len(old.parts), 'part')} and the second {len(new.parts)}"
             said.append(f"{counts}, so only the listings of their main parts are compared.")
         for why in dict.fromkeys(filter(None, (old.incomplete, new.incomplete))):
-            names = " and ".join(side.name for side in (old, new) if side.incomplete == why)
+            names = " and ".join(side.name for side in (self._old, self._new) if side.figures.incomplete == why)
             said.append(f"The figures of {names} leave work out ({why}).")
-        if are_timed and not self._is_one_machine:
+        if are_timed and not changes.is_one_machine(self._old, self._new):
             machines = "; ".join(dict.fromkeys((old.environment.processor, new.environment.processor)))
             said.append(f"The times come from different machines ({machines}), so they cannot be compared.")
         if versions := old.environment.differences(new.environment):
             said.append(f"The first was made with {' and '.join(versions)}, which can itself change the figures.")
-        if old.program.device and new.program.device and old.program.device != new.program.device:
-            said.append(f"The first was compiled for {old.program.device}, and the second for {new.program.device}.")
+        first, second = self._old.program.device, self._new.program.device
+        if first and second and first != second:
+            said.append(f"The first was compiled for {first}, and the second for {second}.")
         return said
 
     def _sources(self) -> list[list[tuple[bool, str]]]:
         """For each side, its lines of source and whether each changed. Long code is cut down to its changes."""
-        if self._has_baseline:
+        if changes.has_baseline(self._old, self._new):
             return [[], []]
         rows = compare.of_sources(self._old.program.source, self._new.program.source)
         gap = compare.DiffLine("skipped", None, None)
@@ -213,21 +149,21 @@ class Diff:
         return [[(kind == "changed", line) for kind, line in side if line is not None] for side in sides]
 
     def to_html(self) -> str:
-        shown = [
-            (kind, *(line and units.clip(line, 200) for line in pair)) for kind, *pair in self._changes[:_MAX_LINES]
-        ]
+        shown = [(kind, *(line and units.clip(line, 200) for line in pair)) for kind, *pair in self._lines[:_MAX_LINES]]
         parts = {"title": TITLES[self.stage], "figures": self._figures(), "changes": shown, "caption": self._caption()}
-        return render.template("diff.html").render(parts, names=self._names, sources=self._sources())
+        return render.template("diff.html").render(
+            parts, names=(self._old.name, self._new.name), sources=self._sources()
+        )
 
     def _repr_html_(self) -> str:
         return self.to_html()
 
     def _text(self, most: int | None) -> str:
         sources = []
-        for name, mark, side in zip(self._names, "-+", self._sources(), strict=True):
+        for name, mark, side in zip((self._old.name, self._new.name), "-+", self._sources(), strict=True):
             sources += [f"{name}:", *(f"  {mark if is_changed else '│'} {line}".rstrip() for is_changed, line in side)]
-        lines = compare.unified(self._changes[:most])
-        is_whole = most is None and len(self._changes) > _MAX_LINES
+        lines = compare.unified(self._lines[:most])
+        is_whole = most is None and len(self._lines) > _MAX_LINES
         caption = self._circumstances(are_timed=bool(self._old.program.jit_s)) if is_whole else [self._caption()]
         heading, figures = f"tenzr · diff · {TITLES[self.stage]}", render.table_lines(self._figures())
         return units.without_controls("\n".join([heading, *sources, *figures, "", *lines, *caption]))
@@ -246,26 +182,10 @@ def _row(title: str, old: float | None, new: float | None, show: Callable[[float
     return [title, *(units.UNKNOWN if value is None else show(value) for value in (old, new)), change]
 
 
-def _spread(program: Summary) -> float:
-    return math.nan if program.jit_iqr_s is None else program.jit_iqr_s
-
-
-def _changed_lines(old: Summary, new: Summary) -> list[list[str]]:
-    """The lines whose time changed most, if both were profiled. Their text matches them, wherever they now are."""
-    if old.line_times is None or new.line_times is None:
-        return []
-    olds, news = ({time.source: time for time in times} for times in (old.line_times, new.line_times))
-
-    def growth(text: str) -> float:
-        return (news[text].seconds if text in news else 0) - (olds[text].seconds if text in olds else 0)
-
-    rows = []
-    for text in sorted({**olds, **news}, key=lambda text: -abs(growth(text)))[:_MAX_HOTSPOTS]:
-        before, after = olds.get(text), news.get(text)
-        change = "new" if before is None else "gone" if after is None else UNCLEAR
-        if before and after and before.seconds and before.spread_s is not None and after.spread_s is not None:
-            is_clear = abs(growth(text)) > max((before.spread_s + after.spread_s) / 2, before.seconds / 10)
-            change = f"{units.significant(after.seconds / before.seconds, 2)}×" if is_clear else change
-        times = ["" if time is None else units.seconds(time.seconds) for time in (before, after)]
-        rows.append([f"  {units.clip(text, 48)}", *times, change])
-    return rows
+def _line_row(line: changes.Change) -> list[str]:
+    if line.old is None or line.new is None:
+        change = "new" if line.old is None else "gone"
+    else:
+        change = f"{units.significant(line.new / line.old, 2)}×" if line.is_clear else UNCLEAR
+    times = ["" if seconds is None else units.seconds(seconds) for seconds in (line.old, line.new)]
+    return [f"  {units.clip(line.name, 48)}", *times, change]

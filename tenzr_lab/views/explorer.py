@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -13,16 +13,16 @@ from tenzr_lab import units
 from tenzr_lab.analysis.explorer.fusion import Fusion
 from tenzr_lab.analysis.stages.listing import Line, Listing
 from tenzr_lab.analysis.stages.source import SourceBlock
-from tenzr_lab.program.source import Source
-from tenzr_lab.units import clip, count
 from tenzr_lab.views import glossary
-from tenzr_lab.views.page import Code, CodeLine, Content, Link, Links, Section, Table, label
+from tenzr_lab.views.page import DIFF_KINDS, CodeLine, Content, Link, Links, Piece, Section, Table, label
 
 if TYPE_CHECKING:
     from tenzr_lab.analysis.summaries.compare import Pass
 
 _MAX_WIDTH = 400
 _MAX_LINES = 5000
+_MAX_KERNELS = 50
+_MAX_DIFF_LINES, _LEAST_LINES_PER_PASS = 2000, 20  # The passes share the lines.
 # The op is the first word after `=`, and in HLO after the result's type.
 _OP = re.compile(r'( = (?:\([^=]*?\) |\w+\[\S* )?"?(?:stablehlo\.|func\.|chlo\.)?)([a-z][\w-]*)(?=[ ("])')
 _TYPE = re.compile(r"(tensor<[^ ]*>|\b(?:[a-z]++[0-9]\w*+|pred|bool|key<\w+>)\[[0-9,]*\])")
@@ -30,21 +30,19 @@ _TYPE = re.compile(r"(tensor<[^ ]*>|\b(?:[a-z]++[0-9]\w*+|pred|bool|key<\w+>)\[[
 
 def listing(listing: Listing, links: Links) -> Content:
     lines = listing.lines
-    cut = f"The last {count(len(lines) - _MAX_LINES, 'line')} are left out. " if len(lines) > _MAX_LINES else ""
-    marks = {id(source): (label(source), links.all([source])) for source in _distinct_sources(lines)}
+    cut = f"The last {units.count(len(lines) - _MAX_LINES, 'line')} are left out. " if len(lines) > _MAX_LINES else ""
+    # Thousands of lines share a few sources, and an id is quicker to hash than a source.
+    sources = {id(line.source): line.source for line in lines if line.source is not None}
+    marks = {key: (label(source), links.all([source])) for key, source in sources.items()}
     shown = [_line(line, *marks.get(id(line.source), ("", []))) for line in lines[:_MAX_LINES]]
-    return Content(f"{cut}print(report.{listing.stage}) shows all, unedited.", listing=Code(shown))
-
-
-def _distinct_sources(lines: Sequence[Line]) -> Iterable[Source]:
-    return {id(line.source): line.source for line in lines if line.source is not None}.values()
+    return Content(f"{cut}print(report.{listing.stage}) shows all, unedited.", listing=shown)
 
 
 def _line(line: Line, gutter: str, links: Sequence[Link]) -> CodeLine:
-    return CodeLine(pieces(clip(line.text, _MAX_WIDTH)), gutter, links)
+    return CodeLine(pieces(units.clip(line.text, _MAX_WIDTH)), gutter, links)
 
 
-def pieces(text: str) -> list[tuple[str, str, str]]:
+def pieces(text: str) -> list[Piece]:
     """A line of a listing, with its op and its types marked."""
     if (op := _OP.search(text)) is None:
         return _typed(text)
@@ -52,7 +50,7 @@ def pieces(text: str) -> list[tuple[str, str, str]]:
     return [*_typed(text[: op.end(1)]), ("op", op[2], meaning), *_typed(text[op.end() :])]
 
 
-def _typed(text: str) -> list[tuple[str, str, str]]:
+def _typed(text: str) -> list[Piece]:
     if "[" not in text and "<" not in text:
         return [("", text, "")] if text else []
     return [("type" if index % 2 else "", part, "") for index, part in enumerate(_TYPE.split(text)) if part]
@@ -61,34 +59,34 @@ def _typed(text: str) -> list[tuple[str, str, str]]:
 def source(blocks: Sequence[SourceBlock], links: Links) -> Content:
     lines: list[CodeLine] = []
     for block in blocks:
-        lines += [CodeLine([])] * bool(lines) + [CodeLine([("op", block.title, "")])] * bool(block.title)
-        lines += [CodeLine([("", clip(s.text, _MAX_WIDTH), "")], str(s.line), links.all([s])) for s in block.lines]
-    return Content(listing=Code(lines[:_MAX_LINES]))
+        if lines:
+            lines.append(CodeLine([]))
+        if block.title:
+            lines.append(CodeLine([("op", block.title, "")]))
+        lines += [
+            CodeLine([("", units.clip(s.text, _MAX_WIDTH), "")], str(s.line), links.all([s])) for s in block.lines
+        ]
+    return Content(listing=lines[:_MAX_LINES])
 
 
-def of_diff(lines: Sequence[str], most: int) -> Code:
+def _of_diff(lines: Sequence[str], most: int) -> list[CodeLine]:
     """A diff as coloured code. Each line starts with `-`, `+` or a space."""
-    kinds = {"-": "removed", "+": "added"}
-    shown = [CodeLine([(kinds.get(line[:1], ""), clip(line, _MAX_WIDTH), "")]) for line in lines[:most]]
-    rest = [CodeLine([("", f"… and {count(len(lines) - most, 'more line')}", "")])] if len(lines) > most else []
-    return Code(shown + rest)
-
-
-_MAX_KERNELS = 50
-_MAX_DIFF_LINES = 2000
+    shown = [CodeLine([(DIFF_KINDS.get(line[:1], ""), units.clip(line, _MAX_WIDTH), "")]) for line in lines[:most]]
+    rest = [CodeLine([("", f"… and {units.count(len(lines) - most, 'more line')}", "")])] if len(lines) > most else []
+    return shown + rest
 
 
 def passes(found: Sequence[Pass]) -> Content:
-    most = max(20, _MAX_DIFF_LINES // max(1, len(found)))
-    parts = [
+    most = max(_LEAST_LINES_PER_PASS, _MAX_DIFF_LINES // max(1, len(found)))
+    sections = [
         Section(
             f"{step.name}: {step.ops_before:,} → {units.count(step.ops, 'op')}",
-            Content(listing=of_diff(step.diff.splitlines(), most)),
+            Content(listing=_of_diff(step.diff.splitlines(), most)),
         )
-        for step in found[: _MAX_DIFF_LINES // 20]
+        for step in found[: _MAX_DIFF_LINES // _LEAST_LINES_PER_PASS]
     ]
     return Content(
-        f"{units.count(len(found), 'pass')} changed the module. report.passes() has each whole.", parts=parts
+        f"{units.count(len(found), 'pass')} changed the module. report.passes() has each whole.", sections=sections
     )
 
 
@@ -104,7 +102,7 @@ def fusion(found: Fusion, links: Links) -> Content:
         )
         for kernel in shown
     ]
-    tints = [[*filter(None, map(links.of, kernel.sources))] for kernel in shown]
+    tints = [links.all(kernel.sources) for kernel in shown]
     caption = "The memory traffic is unknown: how often some kernels run depends on the values."
     if found.traffic is not None:
         before, after = map(units.size, found.traffic)

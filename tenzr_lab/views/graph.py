@@ -22,10 +22,10 @@ from tenzr_lab.analysis.explorer.nesting import BACKWARD, FORWARD, Groups
 from tenzr_lab.errors import LimitError, TenzrError
 from tenzr_lab.program.source import place
 from tenzr_lab.units import clip
-from tenzr_lab.views.page import TITLES, Content, Links, Section, do_other_work, label
+from tenzr_lab.views.page import TITLES, Content, Links, Section, do_other_work, label, tint
 
 TIMEOUT = 5.0
-# Graphs that took too long. A cache hit must not wait for them again at once, but the machine may only have been busy.
+# When to try a graph again that timed out. A hit must not wait for it, but the machine may only have been busy.
 _not_before = memos.Table[float](1024)
 _SECONDS_UNTIL_RETRY = 120
 # Turns DOT graphs on stdin, separated by NUL, into SVG, with the Graphviz that pygraphviz bundles.
@@ -87,15 +87,16 @@ def _run(command: list[str], given: bytes, timeout: float) -> subprocess.Complet
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as process, ThreadPoolExecutor(1) as pool:
         try:
-            said = pool.submit(process.communicate, given, timeout)
+            streams = pool.submit(process.communicate, given, timeout)
             do_other_work()
-            output, errors = said.result()
+            output, errors = streams.result()
         finally:
             process.kill()
     return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
 
 def _compact(picture: str) -> str:
+    """Graphviz's SVG without the surplus, with one decimal in each coordinate, and with the font named once."""
     font = _FONT.search(picture)
     picture = _SURPLUS.sub("", _FONT.sub("", picture))
     # Only inside tags, so that a number in a label stays as it is.
@@ -106,9 +107,9 @@ def _compact(picture: str) -> str:
 # Long edges, not many nodes, are what stalls `dot`. Past this many ranks an edge becomes a named stub.
 _MAX_SPAN = 8
 _HOT = (249, 140, 40)
-_STANDALONE_TIMEOUT = 60.0
-_FONT_FAMILY = "Helvetica,Arial,sans-serif"
-_TEXT = {"fontname": _FONT_FAMILY, "fontsize": "11"}
+_TINT_STRENGTH = 0.26
+_STANDALONE_TIMEOUT = 60.0  # The user has asked for this one graph, and will wait longer than for a report's tab.
+_TEXT = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11"}
 _CLUSTER = {**_TEXT, "style": "dashed", "color": "#a1a1aa", "labeljust": "l", "margin": "6"}
 _PASSES = {FORWARD: {"style": "filled", "color": "#eff6ff"}, BACKWARD: {"style": "filled", "color": "#faf0ff"}}
 _OPERANDS = re.compile(r'(?<=label=")(?:#\d+  )?[^\s("]+\([^"\\]*')  # As in `mul(·, 2.5)`.
@@ -192,9 +193,9 @@ def draw(nodes: Sequence[Node], links: Links, costs: LineCosts | None = None) ->
                     inside.node(tail, _label(origin.title, origin.detail), **_STYLES["input"])
                 else:
                     inside.node(tail, _label(f"from {tags[source]}"), **_STYLES["stub"])
-            is_said = origin.kind == "input" or node.kind == "output" or not type_ or has_boxes
-            graph.edge(tail, f"n{index}", None if is_said else _label(f" {type_} "))
-    # Nothing joins the passes of a gradient, so an unseen node above them keeps them in their order.
+            hides_type = origin.kind == "input" or node.kind == "output" or not type_ or has_boxes
+            graph.edge(tail, f"n{index}", None if hides_type else _label(f" {type_} "))
+    # Nothing joins the passes of a gradient, so an invisible node above them keeps them in their order.
     if any(group.kind == "pass" for groups in clusters for group in groups) and has_boxes:
         graph.node("top", "", style="invis", height="0", margin="0", ordering="out")
         tops = {tuple(g for g in n.groups if g.kind == "pass"): i for i, n in enumerate(nodes) if not n.operands}
@@ -232,7 +233,7 @@ def content(graphs: Sequence[StageGraph], links: Links) -> Content:
 
 
 def drawn(graphs: Sequence[StageGraph], links: Links) -> Content:
-    """One Graphviz process lays out all the pictures."""
+    """The graphs as pictures, which one Graphviz process lays out."""
     every = [(nodes, graph.costs) for graph in graphs for _, nodes in graph.drawings]
     try:
         pictures = iter(svgs([draw(nodes, links, costs).source for nodes, costs in every], TIMEOUT * len(graphs)))
@@ -242,7 +243,7 @@ def drawn(graphs: Sequence[StageGraph], links: Links) -> Content:
     later = [
         Section(TITLES[graph.stage], inside, stage=graph.stage) for graph, inside in zip(graphs[1:], rest, strict=True)
     ]
-    return dataclasses.replace(first, parts=[*first.parts, *later])
+    return dataclasses.replace(first, sections=[*first.sections, *later])
 
 
 def _stage(graph: StageGraph, links: Links, pictures: Iterator[str]) -> Content:
@@ -261,7 +262,7 @@ def _stage(graph: StageGraph, links: Links, pictures: Iterator[str]) -> Content:
         caption += f" {' and '.join(f'report.graph({stage!r})' for stage in graph.undrawn)} can draw the later stages."
     if graph.costs is not None:
         caption += f" The darker a node, the larger its lines' share of the {graph.costs.of}."
-    return Content(caption, svg=whole, is_graph=True, parts=sections)
+    return Content(caption, svg=whole, is_graph=True, sections=sections)
 
 
 def _marks(node: Node, links: Links, costs: LineCosts | None) -> dict[str, str]:
@@ -270,9 +271,14 @@ def _marks(node: Node, links: Links, costs: LineCosts | None) -> dict[str, str]:
     found = links.all(sources)
     is_box = node.kind in ("box", "repeat")
     opens = [f"tz-box{node.inside}" if node.inside else "tz-folded"] if is_box else []
-    if not (classes := " ".join([*(f"tz-s{link.number}" for link in found), *opens])):
+    if not (classes := " ".join([*(f"tz-s{link}" for link in found), *opens])):
         return {}
-    if costs is None:
-        return {"class": classes, **({} if is_box else {"fillcolor": found[0].hex})}
-    heat = min(1.0, sum(costs.shares.get(place(source), 0.0) for source in sources)) ** 0.5
-    return {"class": classes, "fillcolor": "#" + "".join(f"{round(255 - (255 - part) * heat):02x}" for part in _HOT)}
+    if costs is not None:
+        heat = min(1.0, sum(costs.shares.get(place(source), 0.0) for source in sources)) ** 0.5
+        return {"class": classes, "fillcolor": _on_white(_HOT, heat)}
+    return {"class": classes} if is_box else {"class": classes, "fillcolor": _on_white(tint(found[0]), _TINT_STRENGTH)}
+
+
+def _on_white(rgb: Sequence[int], strength: float) -> str:
+    """The opaque colour that `rgb` gives when it is laid over white with this opacity."""
+    return "#" + "".join(f"{round(255 - (255 - part) * strength):02x}" for part in rgb)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tenzr_lab import units
 from tenzr_lab.analysis.costs.hotspots import around
 from tenzr_lab.analysis.costs.memory import INPUT, KINDS, LiveArray, Memory, Moment, Peak, alike
+from tenzr_lab.analysis.summaries import peaks
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Links, Table
@@ -23,15 +24,13 @@ def content(memory: Memory, links: Links) -> Content:
     compiled, eager = memory.compiled, memory.eager
     how = "As the code ran" if memory.is_observed else "Op by op"
     ran = f"{how}: {'' if memory.is_whole else 'at least '}{units.size(eager.bytes)}"
-    tables = (
-        [_table(f"{_compiled(memory)}: {units.size(compiled.bytes)}", compiled, links, _MAX_ROWS)]
-        if compiled.arrays
-        else []
-    )
     modules = _modules(compiled)
+    tables = list(modules)
+    if compiled.arrays:
+        tables.append(_table(f"{_compiled(memory)}: {units.size(compiled.bytes)}", compiled, links, _MAX_ROWS))
     rule = "" if memory.is_observed else ", if each array is freed after its last use"
     caption = (
-        f"{_caption(memory)} {how}, the peak is{_while(eager.source) or ' at the start'}{rule}. "
+        f"{_caption(memory)} {how}, the peak is{_at(eager.source) or ' at the start'}{rule}. "
         "report.memory.at_peak and eager_at_peak list every array."
     )
     if not memory.is_asked_for and not (memory.is_whole and compiled.arrays):
@@ -40,7 +39,7 @@ def content(memory: Memory, links: Links) -> Content:
         caption += (
             " A module has the arrays at the compiled peak that it or the modules inside it made, and their weights."
         )
-    shown = Content(caption, tables=[*modules, *tables, _table(ran, eager, links, _MAX_ROWS // 2)])
+    shown = Content(caption, tables=[*tables, _table(ran, eager, links, _MAX_ROWS // 2)])
     if len(memory.moments) < 2:
         return shown
     return dataclasses.replace(shown, with_pictures=lambda: dataclasses.replace(shown, svg=_plot(memory.moments)))
@@ -50,7 +49,7 @@ def _compiled(memory: Memory) -> str:
     return "One round or part, compiled" if memory.is_of_a_part else "Compiled"
 
 
-def _while(source: Source | None) -> str:
+def _at(source: Source | None) -> str:
     return "" if source is None else f" at {source}"
 
 
@@ -58,16 +57,16 @@ def _caption(memory: Memory) -> str:
     peak = memory.compiled
     if math.isnan(peak.bytes):
         return "This compiler does not say how much memory the program needs."
-    each = f" on each of {memory.devices} devices" * (memory.devices > 1)
+    each = f" on each of {memory.devices} devices" if memory.devices > 1 else ""
     said = f"{_compiled(memory)}, one call reserves {units.size(peak.bytes)}{each}."
     if not peak.arrays:
         return f"{said} This compiler does not say which arrays that is for." if memory.is_asked_for else said
-    alive = sum(array.bytes for array in peak.arrays)
-    gaps = f"; even then, {units.size(peak.bytes - alive)} lies unused between the arrays" * (alive < 0.98 * peak.bytes)
-    said += f" It is fullest{_while(peak.source) or ' with these arrays'}{gaps}."
+    unused = peaks.unused_bytes(peak)
+    gaps = f"; even then, {units.size(unused)} lies unused between the arrays" if unused else ""
+    said += f" It is fullest{_at(peak.source) or ' with these arrays'}{gaps}."
     if (inside := memory.in_library) is not None:
         said += (
-            f" That leaves out an array of {units.size(inside.bytes)}, {inside.type}{_while(inside.source)}, inside a "
+            f" That leaves out an array of {units.size(inside.bytes)}, {inside.type}{_at(inside.source)}, inside a "
             "library's kernel. The library may work through it in tiles, or allocate it whole, even twice."
         )
     return said
@@ -100,13 +99,14 @@ def _table(title: str, peak: Peak, links: Links, most: int) -> Table:
         return units.size(size), f"{size / (peak.bytes or 1):.0%}"
 
     def row(array: LiveArray, number: int) -> tuple[str, ...]:
-        name = units.clip(array.name, 50) + f" and {number - 1:,} more" * (number > 1) if array.name else ""
+        name, what = units.clip(array.name, 50), units.clip(array.type, 40)
+        if number > 1:
+            name, what = name and f"{name} and {number - 1:,} more", f"{number:,} × {what}"
         line = "" if array.source is None else f"{array.source}: {units.clip(array.source.text, 60)}"
-        what = f"{number:,} × " * (number > 1) + units.clip(array.type, 40)
         return what, array.kind, name if array.kind == INPUT else line or name, *figures(array.bytes * number)
 
     rows = [row(*pair) for pair in shown]
-    tints = [[*filter(None, [links.of(array.source)] * (array.kind != INPUT))] for array, _ in shown]
+    tints = [[] if array.kind == INPUT else links.all([array.source]) for array, _ in shown]
     if rest:
         others = units.count(sum(number for _, number in rest), "other")
         rows, tints = [*rows, (others, "", "", *figures(sum(a.bytes * number for a, number in rest)))], [*tints, []]
@@ -114,12 +114,12 @@ def _table(title: str, peak: Peak, links: Links, most: int) -> Table:
 
 
 def _plot(moments: Sequence[Moment]) -> str:
-    """The kinds of array, stacked, over the kernels."""
+    """An SVG of the bytes alive at each kernel, stacked by the kind of array."""
 
     def total(index: int) -> int:
         return sum(moments[index].by_kind)
 
-    # Of a long program, the fullest moment of each stretch, so that no peak is lost.
+    # A long program is cut into stretches. Each shows its fullest moment, so that no peak is lost.
     stride = math.ceil(len(moments) / _MAX_POINTS)
     edges = [*range(0, len(moments), stride), len(moments)]
     points = [max(range(start, end), key=total) for start, end in itertools.pairwise(edges)]

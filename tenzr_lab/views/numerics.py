@@ -11,11 +11,11 @@ from tenzr_lab.views.page import Content, Links, Table
 
 _MAX_LINES = 40
 _MAX_OUTPUTS = 8
-_NOTABLE = 0.5
+_NOTABLE = 0.5  # Digits. Every line rounds a little, so a smaller loss is not marked.
 
 
 def verdict(part: Part) -> Content:
-    """Whether the compiled results agree, and with what."""
+    """The sentence that says whether the compiled results agree, and what they were compared with."""
     found = checks.verdict_of(part)
     if found is None and part.agrees is not None:
         return Content("A loop does not end when compiled.")
@@ -54,7 +54,7 @@ def content(found: Digits, links: Links) -> Content:
     shown = [line for line in found.lines if line in worst_first[:_MAX_LINES]]
     files = list(dict.fromkeys((line.source.file, line.source.function) for line in shown))
     shown.sort(key=lambda line: (files.index((line.source.file, line.source.function)), line.source.line))
-    tints = [[link] if (link := links.of(line.source)) and line.digits_lost >= _NOTABLE else [] for line in shown]
+    tints = [links.all([line.source]) if line.digits_lost >= _NOTABLE else [] for line in shown]
     outputs = sorted(
         found.outputs,
         key=lambda output: (not output.loses_update, output.error.is_only_rounding, -output.error.relative),

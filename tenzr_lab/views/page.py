@@ -1,4 +1,8 @@
-"""The one model that a report's text and HTML are rendered from, with a tint for each source line."""
+"""The page: the one model that a report's text and HTML are rendered from, and that a saved report stores.
+
+So the classes from `Table` to `Page` are part of the saved format (`docs/saving.md`), and a new field needs a default.
+The limits in their annotations are checked only when a file is loaded, and `untrusted.py` has the other checks.
+"""
 
 from __future__ import annotations
 
@@ -7,56 +11,13 @@ import contextvars
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta
 
 from tenzr_lab.notes import Note
 from tenzr_lab.program.source import Source, place
 from tenzr_lab.units import clip
-
-MAX_LINKS = 2000
-_MAX_NAMED_SHARES = 4
-# Blue, amber, violet, cyan, grey and orchid. Red and green would read as a diff.
-_TINTS = ((59, 130, 246), (245, 180, 11), (139, 92, 246), (6, 182, 212), (130, 130, 140), (217, 70, 239))
-
-
-class Link(NamedTuple):
-    """The number and the colour that mark one source line."""
-
-    number: int
-    rgba: str
-    """Translucent, for any background."""
-    hex: str
-    """Opaque, for a graph."""
-
-
-class Links:
-    """Gives a link to each of the first `MAX_LINKS` source lines that the ops come from."""
-
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = sources[:MAX_LINKS]
-        self._links = {place(source): link(number) for number, source in enumerate(self.sources)}
-
-    def of(self, source: Source | None) -> Link | None:
-        return self._links.get(place(source))
-
-    def all(self, sources: Iterable[Source | None]) -> list[Link]:
-        return [found for source in sources if (found := self.of(source))]
-
-
-def label(source: Source) -> str:
-    return f"line {source.line}" if source.function.startswith("<") else f"{clip(source.function, 10)}:{source.line}"
-
-
-def without_line_names(text: str, prefix: str) -> str:
-    """An array that has no name is called `<line 3 #2>` in the program. This writes the prefix and `line 3`."""
-    return re.sub(r"<((?:\S+ )?line \d+)(?: #\d+)?>", lambda name: prefix + name[1], text)
-
-
-def link(number: int) -> Link:
-    rgb = _TINTS[number % len(_TINTS)]
-    on_white = "".join(f"{round(255 - (255 - part) * 0.26):02x}" for part in rgb)
-    return Link(number, "rgba({},{},{},0.14)".format(*rgb), f"#{on_white}")
-
 
 TITLES = {"program": "Program", "stablehlo": "StableHLO", "hlo": "Optimised HLO"}
 TABS = {
@@ -68,6 +29,49 @@ TABS = {
     "Cache": ("cache", "eager", "compiles"),
 }
 """The views in each tab. Any other view has a tab of its own, after these."""
+
+_MAX_LINKS = 2000
+_MAX_NAMED_SHARES = 4  # More labels would not fit on the bar's one line.
+# Blue, amber, violet, cyan, grey and orchid. Red and green would read as a diff.
+_TINTS = ((59, 130, 246), (245, 180, 11), (139, 92, 246), (6, 182, 212), (130, 130, 140), (217, 70, 239))
+
+Link = Annotated[int, Meta(ge=0, lt=_MAX_LINKS)]
+"""The number that marks one source line wherever the page shows it, and that chooses its tint. 0 is a link too."""
+Name = Annotated[str, Meta(pattern=r"\A[a-z0-9_]*\Z")]
+"""A word that goes into an HTML attribute."""
+PieceKind = Literal["", "op", "type", "added", "removed"]
+Piece = tuple[PieceKind, str, str]
+"""A piece of a line of code: its kind, its text and its tooltip."""
+DIFF_KINDS: dict[str, PieceKind] = {"+": "added", "-": "removed"}
+
+
+class Links:
+    """Gives a link to each of the first source lines that the ops come from."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.sources = sources[:_MAX_LINKS]
+        self._links = {place(source): link for link, source in enumerate(self.sources)}
+
+    def of(self, source: Source | None) -> Link | None:
+        return self._links.get(place(source))
+
+    def all(self, sources: Iterable[Source | None]) -> list[Link]:
+        return [link for source in sources if (link := self.of(source)) is not None]
+
+
+def tint(link: Link) -> tuple[int, int, int]:
+    """The red, green and blue of a source line's colour."""
+    return _TINTS[link % len(_TINTS)]
+
+
+def label(source: Source) -> str:
+    """`line 3` for a line of the cell, and `loss:3` for a line in a function."""
+    return f"line {source.line}" if source.function.startswith("<") else f"{clip(source.function, 10)}:{source.line}"
+
+
+def without_line_names(text: str, prefix: str) -> str:
+    """Replace `<line 3 #2>`, which is the program's name for an unnamed array, with the prefix and `line 3`."""
+    return re.sub(r"<((?:\S+ )?line \d+)(?: #\d+)?>", lambda name: prefix + name[1], text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,54 +85,49 @@ class Table:
 
 
 class CodeLine(NamedTuple):
-    parts: Sequence[tuple[str, str, str]]
-    """Each piece's kind (`op`, `type`, `added`, `removed` or none), text and explanation."""
+    pieces: Sequence[Piece]
     gutter: str = ""
     links: Sequence[Link] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Code:
-    lines: Sequence[CodeLine]
-
-    @property
-    def gutter_width(self) -> int:
-        return max((len(line.gutter) for line in self.lines), default=0)
-
-
-@dataclasses.dataclass(frozen=True)
 class Content:
-    """What is inside a view. Each piece is optional."""
+    """The inside of a view. Every field is optional."""
 
     caption: str = ""
     code: str = ""
     tables: Sequence[Table] = ()
     svg: str = ""
     is_graph: bool = False
-    listing: Code | None = None
-    parts: Sequence[Section] = ()
+    listing: Sequence[CodeLine] | None = None
+    sections: Sequence[Section] = ()
     is_failure: bool = False
     is_copyable: bool = False
-    """Whether `code` has a button that copies it."""
+    """Whether `code` has a button that copies it. Only files from an earlier release have this."""
     to_copy: str = ""
-    """A whole cell or file, for a button to copy. Saved reports leave it out."""
+    """A whole cell or file, for a button to copy. It is never saved."""
     with_pictures: Callable[[], Content] | None = None
-    """What HTML shows instead, so that text never waits for a picture to be drawn."""
+    """Makes the content that HTML shows instead, so that text never waits for a picture. It is never saved."""
 
     @property
-    def is_whole(self) -> bool:
-        return not self.is_failure and all(part.content.is_whole for part in self.parts)
+    def has_failure(self) -> bool:
+        return self.is_failure or any(section.content.has_failure for section in self.sections)
+
+    @property
+    def parts(self) -> Sequence[Section]:  # views-after.py removes this.
+        return self.sections
 
 
-class Section(NamedTuple):
-    """Something folded inside a view."""
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A part of a view that the reader can fold."""
 
     title: str
     content: Content
     link: Link | None = None
-    """For a drawing of one source line, that line."""
-    stage: str = ""
-    """For the graph or the listing of a stage, its name. The explorer offers such a listing as a pane."""
+    """For a drawing of one source line, that line. Only files from an earlier release have this."""
+    stage: Name = ""
+    """For the graph or the listing of a stage, the stage's name. The explorer offers such a listing as a pane."""
     is_open: bool = False
 
     @property
@@ -138,42 +137,35 @@ class Section(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    name: str
-    """What `--show` calls it."""
+    name: Name
+    """The view's name in `--show`."""
     title: str
-    is_open: bool
-    content: Callable[[], Content]
-    """Called only if the view is rendered."""
-    as_text: Callable[[], Content] | None = None
-    """What text shows in place of a picture."""
+    content: Content
+    is_open: bool = False
+    as_text: Content | None = None
+    """The content for text, if it differs from that for HTML."""
+    make: Callable[[bool], Content] | None = None
+    """If given, it makes the content only when the view is rendered, with or without pictures. It is never saved."""
     appearance: Callable[[], str] | None = None
-    """If given, the content is the same whenever this is."""
+    """If given, it returns a key that changes whenever the content does. It is never saved."""
 
+    def shown(self, *, has_pictures: bool) -> Content:
+        """The content for HTML, or without pictures, for text."""
+        if self.make is not None:
+            return self.make(has_pictures)
+        return self.content if has_pictures else self.as_text or self.content
 
-_other_work: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar("other work")
-
-
-@contextlib.contextmanager
-def meanwhile(work: Callable[[], object]) -> Iterator[None]:
-    """Offer work to any view in here that has to wait for another process."""
-    token = _other_work.set(work)
-    try:
-        yield
-    finally:
-        _other_work.reset(token)
-
-
-def do_other_work() -> None:
-    """Do what `meanwhile` has offered, if anything."""
-    work = _other_work.get(tuple)
-    with meanwhile(tuple):
-        work()
+    def finished(self) -> View:
+        """The same view as plain data, which can be saved. This draws its pictures."""
+        content = self.shown(has_pictures=True)
+        as_text = self.shown(has_pictures=False) if self.is_open else content
+        return View(self.name, self.title, content, self.is_open, None if as_text == content else as_text)
 
 
 class Share(NamedTuple):
     label: str
-    fraction: float
-    rgb: str
+    fraction: Annotated[float, Meta(ge=0, le=1)]
+    rgb: Annotated[str, Meta(pattern=r"\A[0-9]{1,3}, [0-9]{1,3}, [0-9]{1,3}\Z")]
 
 
 class Bar(NamedTuple):
@@ -182,7 +174,7 @@ class Bar(NamedTuple):
     title: str
     shares: Sequence[Share]
     remark: str
-    """The tooltip of its title."""
+    """The title's tooltip."""
 
     @property
     def named(self) -> Sequence[Share]:
@@ -190,33 +182,76 @@ class Bar(NamedTuple):
         return self.shares[:_MAX_NAMED_SHARES]
 
 
+class NoteLine(NamedTuple):
+    """A note as the first screen shows it."""
+
+    kind: str
+    line: int | None
+    message: str
+    traceback: str
+    link: Link | None
+    """The source line that the note blames."""
+
+    @classmethod
+    def of(cls, note: Note, link: Link | None = None) -> NoteLine:
+        return cls(note.kind, note.line, note.message, note.traceback, link)
+
+
 @dataclasses.dataclass(frozen=True)
 class Page:
-    status: str
-    """`HIT`, `MISS`, or empty if nothing was compiled."""
+    status: Literal["HIT", "MISS", ""]
+    """Empty if nothing was compiled."""
     headline: Sequence[str]
-    """What happened. After a miss, the reason comes first."""
+    """Phrases that say what the cache did. After a miss, the reason comes first."""
+    bar: Bar | None = None
+    parts: str = ""
+    """A first footnote, which only files from an earlier release have. Loading moves it to `footnotes`."""
     summary: Sequence[str] = ()
-    """The figures, on the same line."""
+    """The figures, which go on the headline's line."""
+    notes: Sequence[NoteLine] = ()
     timings: Table | None = None
     footnotes: Sequence[str] = ()
-    notes: Sequence[Note] = ()
     views: Sequence[View] = ()
-    note_links: Sequence[Link | None] = ()
-    """If given, the line that each note blames."""
-    bar: Bar | None = None
     note_places: Sequence[str] = ()
     """For a script, the `file:line` of each note, to be shown in place of its line."""
 
     def place_of_note(self, index: int) -> str:
-        line = self.notes[index].line
-        return self.note_places[index] if self.note_places else "" if line is None else f"line {line}"
+        if self.note_places:
+            return self.note_places[index]
+        return "" if (line := self.notes[index].line) is None else f"line {line}"
 
     @property
     def tabs(self) -> dict[str, list[View]]:
-        """The views of each tab, by its title."""
+        """The views of each tab, by the tab's title."""
         by_name = {view.name: view for view in self.views}
         tabs = {title: [by_name.pop(name) for name in names if name in by_name] for title, names in TABS.items()}
         for view in by_name.values():
             tabs.setdefault(view.title, []).append(view)
         return {title: views for title, views in tabs.items() if views}
+
+
+_other_work: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar("other work")
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Within this block, a view that has to wait for another process does `work` first."""
+    token = _other_work.set(work)
+    try:
+        yield
+    finally:
+        _other_work.reset(token)
+
+
+def do_other_work() -> None:
+    """Do the work that `meanwhile` has offered, if any. While it runs, no work is on offer."""
+    work = _other_work.get(lambda: None)
+    with meanwhile(lambda: None):
+        work()
+
+
+Code = list  # views-after.py removes this and all that follows.
+
+
+class link(int):
+    rgba = "rgba(6,182,212,0.14)"

@@ -74,7 +74,9 @@ def figure(rows: Sequence[Row], x: str | None = None, y: str | None = None) -> F
             _curve(gains, xs, [row.ratio for row in members], style)
         else:
             gains.plot(xs, [getattr(row, y) for row in members], **style)
-        handles, names = ([*handles, line], [*names, name]) if name else (handles, names)
+        if name:
+            handles.append(line)
+            names.append(name)
 
     if y is None:
         gains.axhline(1, color="0.5", linewidth=0.8)
@@ -118,21 +120,19 @@ def _values(rows: Sequence[Row], axis: str) -> list[Any]:
 
 
 def _is_size(values: Sequence[Any]) -> bool:
+    """Whether the values are positive numbers, which fit on a logarithmic axis."""
     return all(isinstance(v, numbers.Real) and not isinstance(v, bool) and 0 < float(v) < math.inf for v in values)
 
 
 def _series(rows: Sequence[Row], axis: str) -> dict[str, list[Row]]:
+    """The rows of each curve, by its name in the legend."""
     has_variants, has_targets = len({row.variant for row in rows}) > 1, len({row.target for row in rows}) > 1
     series = defaultdict(list)
     for row in rows:
+        variant = units.clip(row.variant, 30) if has_variants else ""
+        target = units.clip(row.target, 40) if has_targets else ""
         rest = point_text(tuple(item for item in row.point if item[0] != axis))
-        series[
-            ", ".join(
-                filter(
-                    None, (units.clip(row.variant, 30) * has_variants, units.clip(row.target, 40) * has_targets, rest)
-                )
-            )
-        ].append(row)
+        series[", ".join(filter(None, (variant, target, rest)))].append(row)
     return series
 
 

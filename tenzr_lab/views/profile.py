@@ -9,18 +9,17 @@ from typing import Any
 from tenzr_lab import units
 from tenzr_lab.analysis.costs.hotspots import GROUPS, NO_SCOPE, Cost, Hotspot, Loop, Profile, around, beat_the_limits
 from tenzr_lab.analysis.stages.origins import Origin
+from tenzr_lab.analysis.summaries import profiles
 from tenzr_lab.program.source import place
 from tenzr_lab.timing.kernels import MIN_SAMPLES
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Links, Section, Table
 
 _MAX_ROWS, _MAX_LINES, _MAX_POINTS, _MAX_DEPTH = 8, 20, 8, 7
-_LEAST_SHARE = 0.005
-_FAR = 0.05  # Under this share of every limit, something else holds a kernel back, as in a sort.
-_MAX_MODULES, _LEAST_OPENED = 20, 0.1
-_TINY_SECONDS, _MANY_LAUNCHES = 1e-5, 2000
-_BAR = 16
-_WIDTH = 760
+_LEAST_SHARE = 0.005  # A smaller share would print as 0%.
+_MAX_MODULES, _LEAST_OPENED = 20, 0.1  # The rows of the tree, and the share from which a module shows its inside.
+_BAR = 16  # The characters of the longest bar.
+_PIXELS = 760  # The width of the icicle chart.
 _TOO_SHORT = "The calls have too many launches to trace, and no sample of them succeeded; give it a larger --budget."
 _MODULES = (
     "A module's figures include the modules inside it. Memory traffic is the bytes that its kernels read and write in "
@@ -36,25 +35,25 @@ def content(profile: Profile, links: Links) -> Content:
     if not profile.seconds:
         return Content("The profiler saw no kernel run." if profile.samples else _TOO_SHORT)
     lines = profile.totals(GROUPS["line"])
-    parts = [Section("By kernel", Content(_RULE, tables=(_kernels(profile),)))]
+    sections = [Section("By kernel", Content(_RULE, tables=(_kernels(profile),)))]
     tables = [_table("costliest lines", [_where(spot.origin) for spot in lines], lines, links)]
     tree, scopes = profile.tree(), profile.totals(GROUPS["scope"])
     if len(scopes) > 1 and any(spot.origin.scope not in ("", *tree) for spot in scopes):
         names = [spot.origin.scope or NO_SCOPE for spot in scopes]
-        parts.insert(0, Section("By scope", Content(tables=(_table("scope", names, scopes),))))
+        sections.insert(0, Section("By scope", Content(tables=(_table("scope", names, scopes),))))
     said = [*_causes(profile), *_caption(profile, lines)]
     if has_modules := any("/" in path for path in tree):
         tables.insert(0, _modules(profile, tree))
         said.append(_MODULES)
     elif len(tree) > 1:
-        parts.insert(0, Section("By function", Content(tables=(_modules(profile, tree),))))
+        sections.insert(0, Section("By function", Content(tables=(_modules(profile, tree),))))
     if profile.loops:
         tables.append(_loops(profile.loops))
-    text = Content(" ".join(said), code=_source(profile), tables=tables, parts=parts)
+    text = Content(" ".join(said), code=_source(profile), tables=tables, sections=sections)
 
     def with_pictures() -> Content:
         drawn = [Section("Roofline", _roofline(profile, lines), is_open=True)]
-        return dataclasses.replace(text, svg="" if has_modules else _icicle(profile), parts=(*drawn, *parts))
+        return dataclasses.replace(text, svg="" if has_modules else _icicle(profile), sections=(*drawn, *sections))
 
     return dataclasses.replace(text, with_pictures=with_pictures)
 
@@ -101,28 +100,26 @@ def _modules(profile: Profile, tree: Mapping[str, Hotspot]) -> Table:
 
 def _loops(loops: Sequence[Loop]) -> Table:
     rows = [
-        (
-            _where(origin),
-            f"{rounds:,.0f}" if rounds >= 0 else "not counted",
-        )
+        (_where(origin), f"{rounds:,.0f}" if rounds >= 0 else "not counted")
         for origin, rounds in sorted(loops, key=lambda loop: -loop.rounds if loop.rounds >= 0 else 0)[:_MAX_ROWS]
     ]
     return Table(("while loop", "rounds in one call"), rows)
 
 
 def _causes(profile: Profile) -> Iterator[str]:
+    """Sentences on known causes of a slow program."""
     if profile.interpreted:
         lines = units.listing(list(dict.fromkeys(str(origin.source or "a library") for origin in profile.interpreted)))
         yield (
             f"The Pallas kernel ({lines}) is only interpreted: it ran as ordinary XLA ops, "
             "so its time says nothing about its speed on a GPU or TPU."
         )
-    tiny = [kernel for kernel in profile.kernels if 0 < kernel.launch_seconds < _TINY_SECONDS]
-    launches = sum(k.launches if k.launches >= 0 else k.seconds / k.launch_seconds for k in tiny)
-    if launches >= _MANY_LAUNCHES and (share := sum(kernel.seconds for kernel in tiny) / profile.seconds) > 0.5:
+    if (tiny := profiles.tiny_launches(profile)) is not None:
+        launches, share = tiny
         yield (
             f"{share:.0%} of the time is about {units.significant(launches, 2)} launches of tiny kernels, each under "
-            f"{units.seconds(_TINY_SECONDS, 1)}. Take fewer rounds, or do more in each, as with vmap over a batch."
+            f"{units.seconds(profiles.TINY_SECONDS, 1)}. "
+            "Take fewer rounds, or do more in each, as with vmap over a batch."
         )
 
 
@@ -137,7 +134,7 @@ def _caption(profile: Profile, lines: Sequence[Hotspot]) -> Iterator[str]:
             f"With only {units.count(profile.samples, 'sample')}, this order cannot be trusted; "
             f"give it --budget {math.ceil(profile.call_seconds * 8)}s or more."
         )
-    elif len(lines) > 1 and lines[0].share - lines[1].share < (lines[0].spread + lines[1].spread) / 2:
+    elif profiles.is_first_place_unclear(lines):
         yield "The first two lines are too close to rank."
     if modules and profile.samples >= MIN_SAMPLES:
         yield f"The costliest module or scope is {modules[0].origin.scope}, with {modules[0].share:.0%} of its own."
@@ -148,18 +145,12 @@ def _caption(profile: Profile, lines: Sequence[Hotspot]) -> Iterator[str]:
         )
     else:
         how = "" if profile.is_of_own_calls else " without the profiler"
-        yield (
-            f"A call takes {call}{how}: {units.seconds(profile.seconds)} in "
-            f"{units.count(len(profile.kernels), 'kernel')}"
-            + (
-                f", and {units.seconds(rest)} in dispatch and between them."
-                if rest > profile.call_seconds / 100
-                else "."
-            )
-        )
+        kernels = f"{units.seconds(profile.seconds)} in {units.count(len(profile.kernels), 'kernel')}"
+        gaps = f", and {units.seconds(rest)} in dispatch and between them" if rest > profile.call_seconds / 100 else ""
+        yield f"A call takes {call}{how}: {kernels}{gaps}."
         if profile.samples >= MIN_SAMPLES:
             yield f"Times are lower quartiles of {profile.samples} calls, and ± is half the spread of a share."
-    if profile.jit_seconds > 1.25 * profile.call_seconds:
+    if profiles.was_machine_busy(profile):
         yield f"The JIT time above, {units.seconds(profile.jit_seconds)}, is a median, which a busy machine raises."
     if beat_the_limits(profile.kernels):
         yield "Some kernels beat the measured limits, so those are too low; run tenzr_lab.machine(again=True)."
@@ -188,7 +179,9 @@ def _source(profile: Profile) -> str:
         bar = ("█" * forward).ljust(whole, "▒").ljust(_BAR)
         figures = f"{spot.share:4.0%} {units.seconds(spot.seconds):>7}"
         lines.append(f"{bar} {figures}  {units.clip(str(source), 32):<{width}} │ {units.clip(source.text, 90)}")
-    return "\n".join(lines + ["█ forward  ▒ backward"] * any(spot.backward_s for _, spot in shown))
+    if any(spot.backward_s for _, spot in shown):
+        lines.append("█ forward  ▒ backward")
+    return "\n".join(lines)
 
 
 def _table(title: str, names: Sequence[str], spots: Sequence[Hotspot], links: Links | None = None) -> Table:
@@ -198,17 +191,26 @@ def _table(title: str, names: Sequence[str], spots: Sequence[Hotspot], links: Li
             name,
             f"{spot.share:.0%}" + ("" if math.isnan(spot.spread) else f" ± {spot.spread / 2:.0%}"),
             units.seconds(spot.seconds),
-            *[units.seconds(spot.backward_s) if spot.backward_s else ""] * has_backward,
+            *([units.seconds(spot.backward_s) if spot.backward_s else ""] if has_backward else []),
             units.quantity(spot.flops),
             units.size(spot.bytes),
-            f"none; nearest is {spot.bound}" if spot.of_peak < _FAR else spot.bound or units.UNKNOWN,
+            f"none; nearest is {spot.bound}" if profiles.is_far_from_limits(spot) else spot.bound or units.UNKNOWN,
             units.UNKNOWN if math.isnan(spot.of_peak) else f"{spot.of_peak:.0%}",
         )
         for name, spot in zip(names[:_MAX_ROWS], spots, strict=False)
         if spot.share >= _LEAST_SHARE or spot is spots[0]
     ]
-    header = (title, "share", "time", *["backward"] * has_backward, "FLOPs", "bytes", "bound by", "of that limit")
-    return Table(header, rows, links=[links.all([spot.origin.source]) for spot in spots] if links else ())
+    header = (
+        title,
+        "share",
+        "time",
+        *(["backward"] if has_backward else []),
+        "FLOPs",
+        "bytes",
+        "bound by",
+        "of that limit",
+    )
+    return Table(header, rows, links=[links.all([spot.origin.source]) for spot in spots[: len(rows)]] if links else ())
 
 
 def _kernels(profile: Profile) -> Table:
@@ -226,17 +228,23 @@ def _kernels(profile: Profile) -> Table:
 
 
 def _icicle(profile: Profile) -> str:
-    """Each scope or function is a box under the one that it is in, as wide as its time."""
+    """An SVG in which each scope or function is a box under the one around it, as wide as its time."""
     boxes: list[dict[str, Any]] = []
 
     def add(name: str, costs: Sequence[tuple[float, Cost]], depth: int, x: float) -> float:
         share = sum(share for share, _ in costs)
-        if share * _WIDTH >= 2 and depth <= _MAX_DEPTH:
+        if share * _PIXELS >= 2 and depth <= _MAX_DEPTH:
             backward = sum(share for share, cost in costs if cost.origin.is_backward)
-            room, label = int(share * _WIDTH - 6) // 7, f"{name} {share:.0%}"
+            room, label = int(share * _PIXELS - 6) // 7, f"{name} {share:.0%}"
             label = label if len(label) <= room else units.clip(name, room) if room > 2 else ""
             boxes.append(
-                {"x": x, "depth": depth, "width": share * _WIDTH, "backward": backward * _WIDTH, "label": label}
+                {
+                    "x": x,
+                    "depth": depth,
+                    "width": share * _PIXELS,
+                    "backward": backward * _PIXELS,
+                    "label": label,
+                }
             )
             inner, left = defaultdict(list), x
             for pair in costs:
@@ -244,12 +252,12 @@ def _icicle(profile: Profile) -> str:
                     inner[pair[1].origin.path[depth]].append(pair)
             for child, group in sorted(inner.items(), key=lambda item: -sum(share for share, _ in item[1])):
                 left += add(child, group, depth + 1, left)
-        return share * _WIDTH
+        return share * _PIXELS
 
     add("all kernels", [(k.seconds * c.fraction / profile.seconds, c) for k in profile.kernels for c in k.costs], 0, 0)
     if len(boxes) < 3:
         return ""
-    return render.template("icicle.svg").render(boxes=boxes, width=_WIDTH, rows=max(box["depth"] for box in boxes) + 1)
+    return render.template("icicle.svg").render(boxes=boxes, width=_PIXELS, rows=max(box["depth"] for box in boxes) + 1)
 
 
 def _roofline(profile: Profile, lines: Sequence[Hotspot]) -> Content:
@@ -292,4 +300,5 @@ def _roofline(profile: Profile, lines: Sequence[Hotspot]) -> Content:
 
 
 def _decades(values: Sequence[float]) -> range:
+    """The powers of ten of an axis that has room for the values, with a margin."""
     return range(math.floor(math.log10(min(values) / 1.3)), math.ceil(math.log10(max(values) * 1.5)) + 1)

@@ -17,15 +17,15 @@ from typing import Any
 from tenzr_lab import memos
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.introspect.objects import collector_paused
-from tenzr_lab.notes import Note
 from tenzr_lab.program.ir import Body, digest
 from tenzr_lab.program.program import Program
 from tenzr_lab.views import glossary
-from tenzr_lab.views.page import Bar, Code, Content, Link, Page, Table, View, meanwhile
+from tenzr_lab.views.page import Bar, CodeLine, Content, Link, NoteLine, Page, Table, View, meanwhile, tint
 
-_HEAVY = 6000  # Characters of HTML.
-_PLAIN_LINES = 600  # Of one listing, in text and in HTML that needs no script.
-_MAX_CHARACTERS = 16 * 10**6
+_HEAVY = 6000  # A view with this many characters of HTML is compressed.
+_PLAIN_LINES = 600  # The most lines of one listing in text, and in HTML that needs no script.
+_MAX_CHARACTERS = 16 * 10**6  # Of all the rendered views that are kept for a hit.
+_BAR_WIDTH = 18
 _PIECES = {
     "": "{}",
     "gutter": "<em>{} │ </em>",
@@ -39,7 +39,7 @@ _rendered = memos.Table[str](_MAX_CHARACTERS, lambda text: len(text) + 1000)
 
 
 def appearance(program: Program, executable: Executable | None) -> str:
-    """A digest of all that the views of a program's stages show: its key, and the names and lines that that omits."""
+    """A digest of all that the views of a program's stages show. A key alone leaves out the names and the lines."""
     parts = [program.key]
     if executable is not None:
         parts += [executable.key, str(hash((executable.stablehlo, executable.compiled.optimised_text())))]
@@ -64,14 +64,14 @@ def _naming(code: Program | Body) -> tuple[str, list[str]]:
     return digest(ascii(parts)), list(files)
 
 
-def rendered(view: View, medium: str, content: Callable[[], Content], render: Callable[[Content], str]) -> str:
-    """It holds only text, so it keeps no executable alive."""
+def _render_once(view: View, medium: str, render: Callable[[Content], str], *, has_pictures: bool) -> str:
+    """Render a view, or reuse the text of one that looked the same. Only text is kept, so no executable stays alive."""
     if view.appearance is None:
-        return render(content())
+        return render(view.shown(has_pictures=has_pictures))
     key = (medium, view.name, view.appearance())
     if (text := _rendered.get(key)) is None:
-        text = render(made := content())
-        if made.is_whole and len(text) <= _MAX_CHARACTERS // 2:  # A view that failed may work next time.
+        text = render(content := view.shown(has_pictures=has_pictures))
+        if not content.has_failure and len(text) <= _MAX_CHARACTERS // 2:  # A view that failed may work next time.
             _rendered.put(key, text)
     return text
 
@@ -93,9 +93,7 @@ def _environment() -> Any:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    # An untrusted notebook strips inline SVG, and keeps it as an image.
-    environment.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-    environment.filters.update(lines=_lines, rows=_rows, explained=glossary.explained)
+    environment.filters.update(image=_image, lines=_lines, rows=_rows, explained=glossary.explained)
     environment.globals["asset"] = _asset
     return environment
 
@@ -105,6 +103,11 @@ def _asset(name: str) -> str:
     """A script or a style sheet. It goes into every report, so its comments and indentation are dropped."""
     text = importlib.resources.files("tenzr_lab.views").joinpath("templates", name).read_text("utf-8")
     return re.sub(r"(?m)^\s*(?://.*\n|/\*.*\*/\n)?\s*", "", text)
+
+
+def _image(svg: str) -> str:
+    """An SVG as the source of an image, which an untrusted notebook keeps though it strips inline SVG."""
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode(errors="replace")).decode()
 
 
 def _rows(table: Table, has_tooltips: bool) -> str:
@@ -120,27 +123,36 @@ def _rows(table: Table, has_tooltips: bool) -> str:
     for index, row in enumerate(table.rows):
         links = table.links[index] if table.links else ()
         marks = f' class="{_classes(links)}"' if links else ""
-        marks += f' style="background-color:{links[0].rgba}"' if len(links) == 1 else ""
+        marks += f' style="{_background(links[0])}"' if len(links) == 1 else ""
         body.append(f"<tr{marks}>\n{cells(row, 'td', 'td', 'right; white-space: nowrap')}</tr>\n")
     return f"<thead><tr>\n{header}</tr></thead>\n<tbody>\n{''.join(body)}</tbody>"
 
 
 def _classes(links: Sequence[Link]) -> str:
-    return " ".join([f"tz-s{link.number}" for link in links])
+    return " ".join([f"tz-s{link}" for link in links])
 
 
-def _lines(code: Code, most: int | None) -> str:
+def _background(link: Link) -> str:
+    """The style that tints a source line. It is translucent, so that it suits a light and a dark theme."""
+    return "background-color:rgba({},{},{},0.14)".format(*tint(link))
+
+
+def _gutter_width(listing: Sequence[CodeLine]) -> int:
+    return max((len(line.gutter) for line in listing), default=0)
+
+
+def _lines(listing: Sequence[CodeLine], most: int | None) -> str:
     """The lines of a listing as HTML. There can be thousands, and a template takes five times as long."""
-    width, piece = code.gutter_width, functools.cache(_piece)
+    width, piece = _gutter_width(listing), functools.cache(_piece)
 
     @functools.cache
     def start(gutter: str, *links: Link) -> str:
-        marks = f' class="{_classes(links)}" style="background-color:{links[0].rgba}"' if links else ""
+        marks = f' class="{_classes(links)}" style="{_background(links[0])}"' if links else ""
         return f"<span{marks}>{_piece('gutter', gutter.ljust(width), '') if width else ''}"
 
     found: list[str] = []
-    for parts, gutter, links in code.lines[:most]:
-        found += start(gutter, *links), *itertools.starmap(piece, parts), "\n</span>"
+    for pieces, gutter, links in listing[:most]:
+        found += start(gutter, *links), *itertools.starmap(piece, pieces), "\n</span>"
     return "".join(found)
 
 
@@ -163,20 +175,21 @@ def _insides(page: Page) -> dict[str, str]:
 
 
 def _inside(view: View) -> str:
-    return rendered(view, f"html {view.is_open}", view.content, functools.partial(_packed_if_heavy, view))
+    return _render_once(view, f"html {view.is_open}", functools.partial(_packed_if_heavy, view), has_pictures=True)
 
 
 def _packed_if_heavy(view: View, content: Content) -> str:
-    """A heavy view travels compressed, and the script builds it when it is opened.
+    """A view's HTML. A large view is compressed, and the page's script unpacks it when the reader opens it.
 
     An untrusted notebook drops scripts, so the source and the views that were asked for also stay as plain HTML.
     """
     parts = template("parts.html").module
     whole = str(parts.content(content, view.title))
-    if len(whole) < _HEAVY or not content.is_whole or any(part.is_pane for part in content.parts):
+    if len(whole) < _HEAVY or content.has_failure or any(section.is_pane for section in content.sections):
         return whole
     is_kept = view.is_open or view.name in ("source", "graph")
-    content = dataclasses.replace(content, parts=()) if view.name == "graph" else content  # Only its overview.
+    if view.name == "graph":
+        content = dataclasses.replace(content, sections=())  # Without a script, only the overview is of use.
     plain = str(parts.content(content, view.title, _PLAIN_LINES) if is_kept else parts.left_out(view.name))
     if plain == whole:
         return whole
@@ -192,13 +205,13 @@ def _percent_encoded(picture: re.Match[str]) -> str:
 
 
 def as_html(page: Page) -> str:
-    """A fragment, for a notebook."""
+    """The page as a fragment of HTML, for a notebook."""
     with collector_paused():
         return template("report.html").render(page=page, insides=_insides(page))
 
 
 def as_document(page: Page) -> str:
-    """A whole file."""
+    """The page as a whole HTML file."""
     return template("document.html").render(page=page, insides=_insides(page))
 
 
@@ -213,36 +226,36 @@ def as_text(page: Page) -> str:
     blocks += [[*table, status] if page.bar else table, [" | ".join(page.tabs)] if len(page.tabs) > 1 else []]
     for view in page.views:
         if view.is_open:
-            inside = rendered(view, "text", view.as_text or view.content, lambda c: "\n".join(content_lines(c)))
+            inside = _render_once(view, "text", lambda content: "\n".join(content_lines(content)), has_pictures=False)
             blocks.append([f"▾ {view.title}", inside])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _note_line(note: Note, place: str) -> str:
-    return f"! {place}{'   ' if place else ''}{note.message}" + (
-        " (the note has a .traceback)" if note.traceback else ""
-    )
+def _note_line(note: NoteLine, place: str) -> str:
+    start = f"! {place}   " if place else "! "
+    return start + note.message + (" (the note has a .traceback)" if note.traceback else "")
 
 
-def _bar_line(bar: Bar, width: int = 18) -> str:
-    ends = [round(end * width) for end in itertools.accumulate((share.fraction for share in bar.shares), initial=0.0)]
-    blocks = (block * (end - start) for block, (start, end) in zip("█░▒▓", itertools.pairwise(ends), strict=False))
-    return f"{bar.title}  [{''.join(blocks):<{width}.{width}}]  {' · '.join(share.label for share in bar.named)}"
+def _bar_line(bar: Bar) -> str:
+    ends = itertools.accumulate((share.fraction for share in bar.named), initial=0.0)
+    spans = itertools.pairwise(round(end * _BAR_WIDTH) for end in ends)
+    blocks = "".join(block * (end - start) for block, (start, end) in zip("█░▒▓", spans, strict=False))
+    return f"{bar.title}  [{blocks:<{_BAR_WIDTH}.{_BAR_WIDTH}}]  {' · '.join(share.label for share in bar.named)}"
 
 
 def content_lines(content: Content) -> Iterator[str]:
     if content.code:
         yield content.code
     if content.listing is not None:
-        width = content.listing.gutter_width
-        for line in content.listing.lines[:_PLAIN_LINES]:
-            yield (f"{line.gutter:<{width}} │ " if width else "") + "".join(text for _, text, _ in line.parts)
-        if (rest := len(content.listing.lines) - _PLAIN_LINES) > 0:
+        width = _gutter_width(content.listing)
+        for line in content.listing[:_PLAIN_LINES]:
+            yield (f"{line.gutter:<{width}} │ " if width else "") + "".join(text for _, text, _ in line.pieces)
+        if (rest := len(content.listing) - _PLAIN_LINES) > 0:
             yield f"… and {rest:,} more lines"
     for table in content.tables:
         yield from (*table_lines(table), "")
-    for part in content.parts:
-        yield from (f"· {part.title}", *content_lines(part.content))
+    for section in content.sections:
+        yield from (f"· {section.title}", *content_lines(section.content))
     if content.caption:
         yield content.caption
 
@@ -255,23 +268,9 @@ def table_lines(table: Table) -> Iterator[str]:
         yield "   ".join(c.ljust(w) if i < table.text_columns else c.rjust(w) for i, (c, w) in cells).rstrip()
 
 
-_ASCII = {
-    **{
-        "↑": "Up",
-        "↓": "Down",
-        "→": "->",
-        "←": "<-",
-        "≤": "<=",
-        "≥": ">=",
-        "≈": "~",
-        "±": "+/-",
-        "×": "x",
-        "÷": "/",
-        "…": "...",
-    },
-    **{"▾": "v", "▴": "^", "·": "|", "│": "|", "µ": "u", "█": "#", "▒": "=", "▓": "%", "░": "."},
-    **dict.fromkeys("–—−─", "-"),
-}
+_ASCII = {"↑": "Up", "↓": "Down", "→": "->", "←": "<-", "▾": "v", "▴": "^", "…": "...", "µ": "u"}
+_ASCII |= {"≤": "<=", "≥": ">=", "≈": "~", "±": "+/-", "×": "x", "÷": "/"}
+_ASCII |= {"·": "|", "│": "|", "█": "#", "▒": "=", "▓": "%", "░": "."} | dict.fromkeys("–—−─", "-")
 
 
 def printable(text: str) -> str:

@@ -2,23 +2,22 @@
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tenzr_lab import notes, units
 from tenzr_lab.analysis.costs.counts import Counts
-from tenzr_lab.analysis.costs.memory import peak_as_it_ran, ran_as_compiled
 from tenzr_lab.analysis.numerics import checks
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages.listing import source_lines
+from tenzr_lab.analysis.summaries import peaks
 from tenzr_lab.findings import Findings, places_of
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import account, cache, render, timings
-from tenzr_lab.views.page import Content, Link, Links, Page, Table, View, without_line_names
+from tenzr_lab.views.page import Content, Links, NoteLine, Page, Table, View, without_line_names
 
-_BY_WORTH = (
+_KINDS_IN_ORDER = (
     *("failed", "numerics", "broadcast", "stale", "memory", "advice", "idea", "recompile", "overhead", "timer"),
     *("churn", "constant", "host-read", "effect"),
 )
@@ -27,7 +26,6 @@ _THE_CELL = re.compile(r"\b([Tt]he) cell\b")
 _HITS = {"program": [], "stablehlo": ["same StableHLO as another program"], "disk": ["loaded from disk"]}
 _MAX_ROWS = 4  # With the bar, the header, the cache and the tabs, that is eight lines. Notes share these four.
 _MAX_REASON = 70
-_SAME_PEAK_SHARE, _SAME_PEAK_BYTES = 0.05, 100_000  # Two peaks that differ by less than either are shown as one.
 
 
 def page(found: Findings, counts: Counts | None, views: Sequence[View]) -> Page:
@@ -51,18 +49,17 @@ def page(found: Findings, counts: Counts | None, views: Sequence[View]) -> Page:
         summary=[] if part is None or counts is None else _summary(part, counts, found),
         timings=timings.brief(found.rows, most_rows, _scope(found)),
         footnotes=footnotes,
-        notes=ranked,
+        notes=_note_lines(ranked, part),
         views=views,
         bar=account.bar(found.account, found.compiles or ()),
         note_places=[f"{file}:{line}" if file else "" for file, line in blamed],
-        note_links=[] if part is None or not ranked else _note_links(ranked, part),
     )
 
 
 def _shown_notes(found: Findings) -> list[notes.Note]:
     """The first screen's notes, in order. A note that nobody would act on stays in `report.notes` only."""
     useful = (note for note in found.notes if note.kind != "no-inputs" or any(found.new_rows))
-    return sorted((note for note in useful if note.fields.get("brief") != ""), key=_worth)
+    return sorted((note for note in useful if note.fields.get("brief") != ""), key=_rank)
 
 
 def _in_brief(note: notes.Note, *, is_script: bool) -> notes.Note:
@@ -72,14 +69,17 @@ def _in_brief(note: notes.Note, *, is_script: bool) -> notes.Note:
     return dataclasses.replace(note, message=_THE_CELL.sub(r"\1 script", message) if is_script else message)
 
 
-def _worth(note: notes.Note) -> tuple[int, int]:
+def _rank(note: notes.Note) -> tuple[int, int]:
     """A wrong result comes first, then work that the report leaves out, then a gain, and last any other remark."""
     kind = "stale" if note.fields.get("leaves_work_out") else note.kind
-    rank = _BY_WORTH.index(kind) if kind in _BY_WORTH else len(_BY_WORTH)
+    rank = _KINDS_IN_ORDER.index(kind) if kind in _KINDS_IN_ORDER else len(_KINDS_IN_ORDER)
     return rank, note.fields.get("order", 0)
 
 
-def _note_links(found: Sequence[notes.Note], part: Part) -> list[Link | None]:
+def _note_lines(found: Sequence[notes.Note], part: Part | None) -> list[NoteLine]:
+    """The notes, each linked to the source line that it blames."""
+    if part is None or not found:
+        return [*map(NoteLine.of, found)]
     sources = source_lines(part)
     in_cell = {source.line: source for source in sources if source.file == part.file}
     by_text, links = {source.text: source for source in reversed(sources)}, Links(sources)
@@ -88,11 +88,11 @@ def _note_links(found: Sequence[notes.Note], part: Part) -> list[Link | None]:
         own = in_cell.get(note.line or 0)
         return own if own is not None and own.text == note.source else by_text.get(note.source or "", own)
 
-    return [links.of(blamed(note)) for note in found]
+    return [NoteLine.of(note, links.of(blamed(note))) for note in found]
 
 
 def _scope(found: Findings) -> str:
-    """Which of the cell's code the table and the counts are of; empty for all of it."""
+    """The part of the cell that the table and the counts describe; empty if that is the whole cell."""
     if found.stretch.repeats > 1:
         return f"one round of {found.stretch.label or 'the loop'}"
     return found.stretch.label if found.of_parts else ""
@@ -142,21 +142,20 @@ def _summary(part: Part, counts: Counts, found: Findings) -> list[str]:
 
 
 def _peak(part: Part, counts: Counts, *, is_whole_cell: bool) -> list[str]:
-    """One figure, unless the code as it ran and the compiled program need different amounts."""
-    compiled = ("at least " if counts.library_bytes else "") + units.size(counts.peak)
+    """The phrase on peak memory, if any peak is known."""
+    ran, compiled, are_alike = peaks.compared(part, counts, is_whole_cell=is_whole_cell)
     each = "" if counts.collectives is None else " per device"
-    ran = peak_as_it_ran(part)
-    if ran is None or (ran_as_compiled(part) and not math.isnan(counts.peak)):
-        return [] if math.isnan(counts.peak) else [f"peak {compiled}{each}"]
-    nbytes, is_whole = ran
-    if not is_whole and part.executable and part.executable.compiled.borrowed_at is not None and counts.peak > nbytes:
-        nbytes = counts.peak  # The code ran this very executable, so it needed that much.
-    as_ran = f"peak {'' if is_whole and not counts.library_bytes else 'at least '}{units.size(nbytes)}"
-    if math.isnan(counts.peak) or not is_whole_cell:  # The peak as it ran is of the whole cell.
-        return [f"{as_ran} as it ran"]
-    if not each and math.isclose(nbytes, counts.peak, rel_tol=_SAME_PEAK_SHARE, abs_tol=_SAME_PEAK_BYTES):
-        return [as_ran]
-    return [f"{as_ran} as it ran, {compiled}{each} as one program"]
+    if ran is None:
+        return [] if compiled is None else [f"peak {_size(compiled)}{each}"]
+    if compiled is None:
+        return [f"peak {_size(ran)} as it ran"]
+    if are_alike:
+        return [f"peak {_size(ran)}"]
+    return [f"peak {_size(ran)} as it ran, {_size(compiled)}{each} as one program"]
+
+
+def _size(peak: peaks.Size) -> str:
+    return ("at least " if peak.is_lower_bound else "") + units.size(peak.bytes)
 
 
 class Views:
@@ -184,9 +183,9 @@ class Views:
         is_linked: bool = False,
         version: str | None = None,
     ) -> View:
-        """A view with a `version` depends on nothing but that, the program and the executable, so a hit reuses it."""
+        """A view of a result. With a `version` it depends only on that and on what was compiled, so a hit reuses it."""
 
-        def content(*, has_pictures: bool) -> Content:
+        def make(has_pictures: bool) -> Content:
             try:
                 made = view(result(), self._links()) if is_linked else view(result())
                 return self._pastable(made.with_pictures() if has_pictures and made.with_pictures else made)
@@ -194,12 +193,13 @@ class Views:
                 note = notes.failure(f"showing the {title} view", error)
                 return Content(str(note), note.traceback, is_failure=True)
 
-        as_html, as_text = (functools.partial(content, has_pictures=has) for has in (True, False))
         is_reusable = version is not None and not self._has_costs
         appearance = (lambda: f"{self._appearance()} {version}") if is_reusable else None
-        return View(name, title, is_open, as_html, as_text, appearance)
+        return View(name, title, Content(), is_open, make=make, appearance=appearance)
 
     def _pastable(self, content: Content) -> Content:
+        """The content with this report's own name in its captions, so that the code in them works when pasted."""
+
         def name(match: re.Match[str]) -> str:
             is_of_the_cell = content.caption.startswith((".parts", ".account"), match.end())
             return (self._name or "report") + ("" if is_of_the_cell else self._part)
@@ -207,10 +207,10 @@ class Views:
         caption, uses = _THE_REPORT.subn(name, content.caption)
         if uses and self._name is None:
             caption += " (Name it with -o report.)"
-        sections = [section._replace(content=self._pastable(section.content)) for section in content.parts]
-        return dataclasses.replace(content, caption=caption, parts=sections)
+        sections = [dataclasses.replace(each, content=self._pastable(each.content)) for each in content.sections]
+        return dataclasses.replace(content, caption=caption, sections=sections, with_pictures=None)
 
     @staticmethod
     def saying(name: str, title: str, sentence: str, *, is_open: bool) -> View:
         """A view with nothing but a sentence."""
-        return View(name, title, is_open, lambda: Content(sentence), appearance=lambda: sentence)
+        return View(name, title, Content(sentence), is_open, appearance=lambda: sentence)

@@ -1,11 +1,9 @@
 """The Sharding view: a picture of each array over the devices, the collectives, and the per-device program."""
 
-from __future__ import annotations
-
 import colorsys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenzr_lab import units
 from tenzr_lab.analysis.stages.sharding import Collective, Partitioning, Spread
@@ -13,14 +11,11 @@ from tenzr_lab.program.ir import type_text
 from tenzr_lab.views import explorer, page, render
 from tenzr_lab.views.page import Content, Links, Section, Table
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _MAX_ARRAYS, _MAX_COLLECTIVES, _MAX_TILES = 12, 30, 64
 _PER_ROW, _WIDTH, _HEIGHT = 4, 160, 96
 
 
-def content(result: Partitioning, tints: Links) -> Content:
+def content(result: Partitioning, links: Links) -> Content:
     spreads, found = result.spreads, result.collectives
     inputs, outputs = ([s for s in spreads if s.is_input is side] for side in (True, False))
     shown = [*inputs[: _MAX_ARRAYS - min(len(outputs), _MAX_ARRAYS // 2)], *outputs][:_MAX_ARRAYS]
@@ -29,12 +24,12 @@ def content(result: Partitioning, tints: Links) -> Content:
         caption += f" There are {len(spreads):,} arrays in all, and report.collectives has every collective."
     if any(spread.compiled for spread in shown):
         caption += " One compiled program puts every array on all of its devices, so some are not where yours are."
-    tables = [_arrays(shown), *([_collectives(found[:_MAX_COLLECTIVES], tints)] if found else [])]
+    tables = [_arrays(shown), *([_collectives(found[:_MAX_COLLECTIVES], links)] if found else [])]
 
     def with_pictures() -> Content:
-        program = Section("The program of each device", explorer.listing(result.per_device, tints))
+        program = Section("The program of each device", explorer.listing(result.per_device, links))
         tiles = "Each tile has the ids of the devices that hold it. "
-        return Content(tiles + caption, tables=tables, svg=_picture(shown), parts=[program])
+        return Content(tiles + caption, tables=tables, svg=_picture(shown), sections=[program])
 
     return Content(caption, tables=tables, with_pictures=with_pictures)
 
@@ -59,7 +54,7 @@ def _arrays(spreads: Sequence[Spread]) -> Table:
     return Table(header[:columns], [row(spread)[:columns] for spread in spreads], columns)
 
 
-def _collectives(found: Sequence[Collective], tinted: Links) -> Table:
+def _collectives(found: Sequence[Collective], links: Links) -> Table:
     rows = [
         (
             item.kind,
@@ -70,7 +65,7 @@ def _collectives(found: Sequence[Collective], tinted: Links) -> Table:
         )
         for item in found
     ]
-    tints = [[*filter(None, [tinted.of(item.source)])] for item in found]
+    tints = [links.all([item.source]) for item in found]
     return Table(("collective", "result", "added by", "source", "bytes"), rows, 4, tints)
 
 
@@ -90,7 +85,7 @@ def _picture(spreads: Sequence[Spread]) -> str:
 
 
 def _tiles(spread: Spread) -> list[dict[str, Any]]:
-    """Of more than two axes, the picture has the first two that are split."""
+    """The rectangles of an array's picture. If it has more than two axes, the first two that are split are drawn."""
     shape = spread.value.shape
     axes = sorted(sorted(range(len(shape)), key=lambda axis: spread.shard_shape[axis] == shape[axis])[:2])
     flat: dict[tuple[tuple[float, float], ...], list[int]] = defaultdict(list)
@@ -119,15 +114,7 @@ def _label(ids: Sequence[int], width: float, height: float) -> str:
 
 
 def _colour(device: int) -> str:
+    """A pale colour. Each device's hue is a golden section further round, so that neighbours differ."""
     return "#" + "".join(
         f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb((0.58 + device * 0.382) % 1, 0.82, 0.7)
     )
-
-
-def to_frame(found: Sequence[Collective]) -> pd.DataFrame:
-    import pandas as pd
-
-    rows = [
-        (c.kind, c.type, c.bytes, c.inserted, c.source and c.source.line, c.source and c.source.text) for c in found
-    ]
-    return pd.DataFrame(rows, columns=["kind", "type", "bytes", "inserted", "line", "source"])

@@ -1,19 +1,11 @@
 """The view of a program on each of its targets, side by side."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tenzr_lab import units
 from tenzr_lab.analysis.explorer.targets import DEFAULT_SHARE, TargetRow, Targets
 from tenzr_lab.views.page import Content, Table
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_COLUMNS = ("target", "device", "kernels", "collectives", "peak_bytes", "memory_bytes", "fits", "bound_s")
 _HEADER = ("target", "device", "library calls", "kernels", "collectives", "peak per device", "fits", "lower bound")
 _CAPTION = (
     "Compiled only: nothing ran on a GPU target, and nothing was timed. The kernels were not autotuned, so a real card "
@@ -43,10 +35,3 @@ def _cells(row: TargetRow) -> list[str]:
         "–" if row.memory_bytes is None else f"{'yes' if row.fits else 'no'} ({units.size(row.memory_bytes)} card)",
         f"≥ {units.seconds(row.bound_s)}" if row.bound_s else "–",
     ]
-
-
-def to_frame(rows: Sequence[TargetRow]) -> pd.DataFrame:
-    import pandas as pd
-
-    records = [(*(getattr(row, name) for name in _COLUMNS), len(row.libraries)) for row in rows]
-    return pd.DataFrame(records, columns=[*_COLUMNS, "library_calls"])

@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab import units
+from tenzr_lab.analysis.summaries.timings import break_even, speed_against_best
 from tenzr_lab.timing.interval import Interval
-from tenzr_lab.timing.table import Point, Row, axes_of, from_frame, to_frame
+from tenzr_lab.timing.table import Point, Row, axes_of, from_frame
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Table, without_line_names
 
@@ -23,15 +24,14 @@ if TYPE_CHECKING:
 _MAX_ROWS = 12
 _MAX_SWEPT_ROWS = 40
 UNCLEAR = "no clear difference"
-_OWN_RUN = "own run"
 _ONE_CALL = "time per call"
 _NONE = "–"
-_WIDE_SPREAD = 0.25  # Half the interquartile range, as a share of the median.
+_WIDE_SPREAD = 0.25  # A time is only "about" so much if half its interquartile range is over this share of it.
 Column = tuple[str, Callable[[Row], str]]
 
 
 def sides(rows: Sequence[Row]) -> tuple[str, str]:
-    """What `eager_s` and `jit_s` are called. Code that calls jitted functions is not eager."""
+    """The titles of `eager_s` and `jit_s`. Code that calls jitted functions is not eager."""
     return ("as written", "compiled whole") if any(row.jitted for row in rows) else ("eager", "jit")
 
 
@@ -62,14 +62,14 @@ def brief(rows: Sequence[Row], most: int, scope: str) -> Table | None:
 
 
 def table(rows: Sequence[Row]) -> Table:
-    """Every figure, with its spread."""
+    """The Time tab's table, which has every figure with its spread."""
     shown = _shown(rows)
     eager, jit = sides(shown)
     jit = _ONE_CALL if all(row.is_one_compiled_call for row in shown) else jit
     columns: list[Column] = [
         ("op by op", lambda row: _time(row.op_by_op_s, row.op_by_op_iqr_s, row.op_by_op_runs)),
         (eager, lambda row: _time(row.eager_s, row.eager_iqr_s, row.eager_runs) + _replay_mark(row)),
-        (jit, lambda row: _time(row.jit_s, row.jit_iqr_s, row.jit_runs) + " †" * row.dispatch_bound),
+        (jit, lambda row: _time(row.jit_s, row.jit_iqr_s, row.jit_runs) + (" †" if row.dispatch_bound else "")),
         ("speed-up", _speedup),
         *_costs_and_checks(rows, has_difference=True),
     ]
@@ -123,21 +123,18 @@ def _shown(rows: Sequence[Row]) -> Sequence[Row]:
 
 
 def _table(shown: Sequence[Row], figures: Sequence[Column], inputs: str = "inputs") -> Table:
-    """A column of figures with nothing in it is left out."""
-    labels: list[Column] = [(axis, _axis_cell(axis)) for axis in axes_of(shown)]
+    """The columns that tell the rows apart, and then each column of figures that is not empty."""
+    labels: list[Column] = [(axis, functools.partial(_axis_cell, axis)) for axis in axes_of(shown)]
     if len({row.variant for row in shown if row.variant}) > 1:
         labels.append(("variant", lambda row: units.clip(row.variant, 30)))
     if len({row.target for row in shown}) > 1 or shown[0].target not in ("", "xla"):
         labels.append(("compiler", lambda row: units.clip(row.target, 60)))
     width, signatures = 40 if labels else 56, tuple(row.signature for row in shown if row.signature)
-    labels.append(
-        (
-            inputs,
-            lambda row: (
-                "failed" if row.error else (_signature(row.signature, signatures, width) or "(no inputs)") + _mark(row)
-            ),
-        )
-    )
+
+    def inputs_of(row: Row) -> str:
+        return "failed" if row.error else (_signature(row.signature, signatures, width) or "(no inputs)") + _mark(row)
+
+    labels.append((inputs, inputs_of))
     columns = [[title, *map(cell, shown)] for title, cell in (*labels, *figures)]
     filled = [cells for cells in columns[len(labels) :] if not {units.UNKNOWN, _NONE}.issuperset(cells[1:])]
     header, *body = zip(*columns[: len(labels)], *filled, strict=True)
@@ -150,7 +147,7 @@ def _mark(row: Row) -> str:
 
 @functools.lru_cache(maxsize=64)  # A signature can have thousands of inputs, and every report shows it in two tables.
 def _signature(signature: str, every: tuple[str, ...], width: int) -> str:
-    """A signature that must be cut starts with the inputs that tell it from the others."""
+    """A signature within `width`. If it must be cut, it starts with the inputs that tell it from the others."""
     signature, *others = (without_line_names(each, "from ") for each in (signature, *every))
     if len(signature) <= width:
         return signature
@@ -164,10 +161,10 @@ def _signature(signature: str, every: tuple[str, ...], width: int) -> str:
     return units.clip(", ".join([*telling, *rest]), width)
 
 
-def _axis_cell(axis: str) -> Callable[[Row], str]:
-    return lambda row: (
-        value_text(dict(row.point)[axis]) if axis in dict(row.point) else "not swept" if row.point else _OWN_RUN
-    )
+def _axis_cell(axis: str, row: Row) -> str:
+    if axis in (point := dict(row.point)):
+        return value_text(point[axis])
+    return "not swept" if point else "own run"
 
 
 def value_text(value: Any) -> str:
@@ -195,6 +192,7 @@ def caveats(rows: Sequence[Row], most: int) -> list[str]:
 
 
 def _by_row(shown: Sequence[Row], remark_of: Callable[[Row], str]) -> list[str]:
+    """Each distinct remark once, after the names of the rows that it is about."""
     lines = []
     for remark in dict.fromkeys(filter(None, map(remark_of, shown))):
         about = [_row_name(row, number) for number, row in enumerate(shown, 1) if remark_of(row) == remark]
@@ -204,7 +202,7 @@ def _by_row(shown: Sequence[Row], remark_of: Callable[[Row], str]) -> list[str]:
 
 def _row_name(row: Row, number: int) -> str:
     variant = f" ({units.clip(row.variant, 30)})" if row.variant not in ("", "cell") else ""
-    variant += f" ({row.compiler})" * (row.compiler not in ("", "xla"))
+    variant += f" ({row.compiler})" if row.compiler not in ("", "xla") else ""
     return point_text(row.point) + variant if row.point else f"Row {number}"
 
 
@@ -213,7 +211,7 @@ def difference(value: float) -> str:
 
 
 def _digits(value: float, iqr: float) -> int:
-    """Down to the place of the spread's first digit."""
+    """How many digits of a time are worth showing: those down to the place of the spread's first digit."""
     if math.isnan(value) or math.isnan(iqr):
         return 1 if math.isnan(value) else 2
     spread = max(iqr / 2, value / 100)
@@ -251,7 +249,7 @@ def ratio_text(ratio: Interval) -> str:
 
 
 def _rounded(value: float, digits: int, direction: Callable[[float], int]) -> float:
-    """A bound is rounded outwards, so that it stays true."""
+    """A bound, rounded with `math.floor` or `math.ceil` so that it stays true."""
     unit = 10.0 ** (math.floor(math.log10(value)) - digits + 1)
     return direction(value / unit) * unit
 
@@ -269,42 +267,35 @@ def _speedup(row: Row) -> str:
 def _break_even(row: Row) -> str:
     if row.is_one_compiled_call:
         return _NONE
-    if math.isnan(row.break_even) or not row.ratio.is_clear:
+    if (found := break_even(row)) is None:
         return units.UNKNOWN
-    if math.isinf(row.break_even):
+    if math.isinf(found.calls):
         return "never"
-    if row.ratio.is_firm:
-        return units.count(int(float(f"{row.break_even:.1e}")), "call")
-    most = math.ceil(row.break_even * (row.speedup - 1) / (row.ratio.low - 1))
-    return f"at most {units.count(round(_rounded(max(most, 1), 2, math.ceil)), 'call')}"
+    if found.is_upper_bound:
+        return f"at most {units.count(round(_rounded(found.calls, 2, math.ceil)), 'call')}"
+    return units.count(int(float(f"{found.calls:.1e}")), "call")
 
 
 def _standing(row: Row, rows: Sequence[Row]) -> str:
+    """How a variant compares with the others at its point of a sweep."""
     if row.variants_agree is None:
         return units.UNKNOWN
-    rivals = [
-        other for other in rows if point_text(other.point) == point_text(row.point) and not math.isnan(other.jit_s)
-    ]
-    if any(other.variants_agree is False for other in rivals):
+    variants = [other for other in rows if point_text(other.point) == point_text(row.point)]
+    if (speed := speed_against_best(row, variants)) is None:
         return "reference" if row.variants_agree else "DISAGREES"
-    best = min(rivals, key=lambda other: other.jit_s, default=row)
-    return "fastest" if row.fastest else ratio_text(best.jit / row.jit)
-
-
-def displayable(rows: Sequence[Row]) -> pd.DataFrame:
-    return displayed_as_table(to_frame(rows))
+    return "fastest" if row.fastest else ratio_text(speed)
 
 
 def displayed_as_table(frame: pd.DataFrame) -> pd.DataFrame:
-    """Only this one object displays so. What is derived from it, or it with other columns, displays as pandas would."""
+    """Make a DataFrame display as the timing table. With other columns, or once copied, it displays as any other."""
     reference, columns = weakref.ref(frame), list(frame.columns)
-
     plain = inspect.getattr_static(frame, "_repr_html_")
 
     def as_html() -> str | None:
-        current = reference()
-        if current is None or current.empty or list(current.columns) != columns:
-            return None if current is None else plain(current)
+        if (current := reference()) is None:
+            return None
+        if current.empty or list(current.columns) != columns:
+            return plain(current)
         shown = from_frame(current)
         parts = {"timings": table(shown), "costs": costs(shown), "footnotes": footnotes(shown)}
         return render.template("table.html").render(parts)

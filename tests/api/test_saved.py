@@ -12,7 +12,8 @@ import pytest
 import tenzr_lab as tz
 from tenzr_lab.api import saved
 from tenzr_lab.compat import monitoring
-from tenzr_lab.views.stored import is_plain_drawing
+from tenzr_lab.views import report as report_view
+from tenzr_lab.views.untrusted import is_plain_drawing
 from tests.support.pages import HOSTILE, Parsed
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "report-1.json"
@@ -247,6 +248,49 @@ def test_only_shapes_and_text_are_put_into_the_page(tmp_path, inside):
     assert not [
         div for div in Parsed(loaded_from(data, tmp_path).to_html()).all("div") if "tz-graph" in div.get("class", "")
     ]
+
+
+def nested(depth):
+    return {"sections": [{"title": "inside", "content": nested(depth - 1)}]} if depth > 1 else {}
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (nested(9), "nested too deeply"),
+        ({"tables": [{"header": ["a"], "rows": [["a", "b"]]}]}, "differ in length"),
+        ({"tables": [{"header": ["a"], "rows": [["a"]], "links": [[0], [0]]}]}, "differ in length"),
+        ({"tables": [{"header": ["a" * 10**4], "rows": [[""]] * 10**4}]}, "table is too large"),
+        ({"listing": [[[], "a" * 10**4, []], *[[[], "", []]] * 10**4]}, "listing is too large"),
+        ({"listing": [[[], "", [-1]]]}, ">= 0"),
+        ({"listing": [[[["gutter", "a", ""]], "", []]]}, "gutter"),
+        ({"sections": [{"title": "a", "content": {}, "stage": '" onclick="'}]}, "stage"),
+        ({"with_pictures": "print"}, "with_pictures"),
+    ],
+)
+@pytest.mark.parametrize("key", ["content", "as_text"])
+def test_a_view_that_cannot_be_rendered_is_refused_on_loading(tmp_path, key, content, says):
+    data = fixture_data()
+    data["parts"] = [fixture_data()["report"]]
+    data["parts"][0]["page"]["views"][0][key] = content
+    with pytest.raises(tz.ReportFileError, match=f"damaged report: .*{says}"):
+        loaded_from(data, tmp_path)
+
+
+def test_a_file_cannot_hide_text_behind_a_button(tmp_path):
+    data = fixture_data()
+    data["report"]["page"]["views"][0]["content"]["to_copy"] = "unseen()"
+    assert "unseen()" not in Parsed(loaded_from(data, tmp_path).to_html()).text
+
+
+def test_a_summary_and_a_baseline_make_no_page(nb, tmp_path, monkeypatch):
+    report = nb.tenzr("y = x\nfor _ in range(300):\n    y = jnp.sin(y)\nz = jnp.tile(y, 9)", "--no-time -q")
+    monkeypatch.setattr(report_view, "page", None)
+    monkeypatch.setenv("TENZR_UPDATE_BASELINES", "1")
+    assert len(report.summary()["parts"]) == len(report.parts) > 1
+    tz.expect(report, baseline=tmp_path / "step.json")
+    last = json.loads((tmp_path / "step.json").read_bytes())["parts"][-1]
+    assert any("peak_bytes" in line["figures"] for line in last["program"]["lines"]), "each part has its shares"
 
 
 def test_a_diff_gives_no_ratio_for_times_from_another_machine(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab import units
-from tenzr_lab.views import graph
+from tenzr_lab.views import explorer, graph
 from tests.support.pages import HOSTILE, Parsed, labels, text_of
 
 
@@ -108,13 +108,10 @@ def test_durations(value, text):
 
 
 def test_a_hit_draws_nothing_again_unless_its_names_or_lines_differ(nb, monkeypatch):
-    from tenzr_lab.views import explorer as code
-    from tenzr_lab.views import graph as layout
-
     cell = "once = jnp.sin(x) * 41"
     first = nb.tenzr(cell).to_html()
     calls = []
-    for module, name in ((layout, "svgs"), (code, "_line")):
+    for module, name in ((graph, "svgs"), (explorer, "_line")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: calls.append(real) or real(*args))
     again = nb.tenzr(cell).to_html()
@@ -132,12 +129,10 @@ def test_a_hit_draws_nothing_again_unless_its_names_or_lines_differ(nb, monkeypa
 
 
 def test_a_view_that_failed_is_tried_again(nb, monkeypatch):
-    from tenzr_lab.views import graph as layout
-
     report = nb.tenzr("y = jnp.cos(x) * 43")
     with monkeypatch.context() as broken:
         broken.setenv("PATH", "")
-        broken.setattr(layout, "_WORKER", "missing.py")
+        broken.setattr(graph, "_WORKER", "missing.py")
         assert "Not drawn" in report.to_html()
     assert "Not drawn" not in report.to_html()
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from tenzr_lab.analysis.summaries.summary import Summary
 
 HIDDEN = "…"
-_EVERYWHERE = "0 0.5 1 2"  # JAX's own functions are full of these.
+_ALWAYS_SHOWN = "0 0.5 1 2"  # JAX's own functions are full of these numbers.
 
 _NUMBER = r"(?<![\w.%#])(?:0x[0-9A-Fa-f]+|(?:\d+(?:,\d{3})*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?j?)(?!\w|\.\d)"
 _NUMBERS = re.compile(_NUMBER)
@@ -26,14 +26,15 @@ _WHOLE = r"\d[\d,]*(?![\d,]*[.eE][-+]?\d)"
 
 
 def _numbers_but(*kept: str, also: str = "(?!)") -> re.Pattern[str]:
+    """A pattern for every number and for `also`. A match of one of the `kept` patterns is in the group `kept`."""
     return re.compile(f"(?P<kept>{'|'.join(kept)})|{also}|-?{_NUMBER}")
 
 
-# Shapes, axes, whole-number parameters other than an exponent or a fill value, and the names of unnamed arrays.
+# An op keeps shapes, axes, the names of unnamed arrays, and whole-number parameters but an exponent or a fill value.
 _IN_AN_OP = _numbers_but(
     r"\[(?:[\d,:-]|(?<=,) )*\]", rf"\b(?!y=|fill_value=)\w+=-?{_WHOLE}", rf"\bline {_WHOLE}", r"(?<=\w')\d+"
 )
-# Places, shapes and indices, figures with a unit, devices, paths, and the keys in a name such as `params['w']`.
+# Prose keeps places, shapes, indices, figures with a unit, devices, paths, and the keys in names like `params['w']`.
 _IN_PROSE = _numbers_but(
     rf"(?:\b(?:lines?|step|round|number|[Rr]ow)|\(from 0\) of) {_WHOLE}",
     rf"\biteration \({_WHOLE}\)",
@@ -57,10 +58,10 @@ _FLOAT = re.compile(r"(?<![\w.%#-])-?\d+(?:\.\d+)?[eE][-+]\d+")
 
 
 class Redactor:
-    """Hides what is not in the source of some programs, or in other text that the file has."""
+    """Replaces each number and string with `…`, unless it is in the programs' source or in `other_text`."""
 
     def __init__(self, programs: Iterable[Summary] = (), other_text: Iterable[str] = ()) -> None:
-        lines = [_EVERYWHERE, *other_text]
+        lines = [_ALWAYS_SHOWN, *other_text]
         for program in programs:
             lines += [*program.source, *_SHAPE.findall(program.signature)]
         self._source = "\n".join(lines)
@@ -79,17 +80,17 @@ class Redactor:
         return text if is_known else HIDDEN
 
     def prose(self, text: str) -> str:
-        """A sentence that may quote numbers or strings, such as a note or the reason for a miss."""
+        """Redact a sentence that may quote numbers or strings, such as a note or the reason for a miss."""
         return _IN_PROSE.sub(self._hide, text)
 
     def op(self, text: str) -> str:
-        """A line of a program, the title of a graph's node, or Python code."""
+        """Redact a line of a program, the title of a graph's node, or Python code."""
         # The attributes of a composite or a foreign call are the user's own values, and not shapes or axes.
         start, name, attributes = text.partition(" attributes=")
         return _IN_AN_OP.sub(self._hide, start) + name + _NUMBERS.sub(self._hide, attributes)
 
     def module(self, line: str) -> str:
-        """A line of StableHLO or HLO, which may have been cut short."""
+        """Redact a line of StableHLO or HLO, which may have been cut short."""
         line = _DENSE.sub(self._dense, line)
         line = _HLO_CONSTANT.sub(lambda match: self._constant(match[0]), line)
         if "backend_config" in line or "composite_attributes" in line:
@@ -101,7 +102,7 @@ class Redactor:
         return match[0] if is_structure else f"dense<{self._constant(match['value'])}"
 
     def _constant(self, text: str) -> str:
-        """The elements of an array are never shown."""
+        """A constant's text if it is a scalar that may be shown, or else `…`. An array's elements never are."""
         if re.search(r'[\[{"…]', text) or any(self._hide(number) == HIDDEN for number in _NUMBERS.finditer(text)):
             return HIDDEN
         return text
@@ -111,7 +112,7 @@ class Redactor:
 
 
 def _rounded(number: str) -> str:
-    """The size of a number, to the digits of float32."""
+    """A number without its sign, to the digits of float32."""
     return f"{abs(float(number)):.7g}"
 
 
@@ -127,7 +128,7 @@ def hides_constants(lines: Iterable[str]) -> bool:
 
 
 def without_home(text: str) -> str:
-    """With `~` for this user's home folder, and for the usual ones, since a loaded file may be another user's."""
+    """The text with `~` for this user's home folder, and for any usual one: a loaded file may be another user's."""
     return _home_folders(os.path.expanduser("~")).sub("~", text)
 
 

@@ -9,7 +9,7 @@ import math
 import os
 import platform
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -63,12 +63,12 @@ class CompiledLoop:
     line: int
     source: str
     rounds: Count | None
-    """Those of the line's longest loop."""
+    """The rounds of the line's longest loop; None if they depend on values."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """One program."""
+    """One program: its identity, its figures and, if they were asked for, its listings."""
 
     key: str
     signature: str
@@ -78,7 +78,7 @@ class Summary:
     is_spread: bool = False
     """Whether it runs on several devices."""
     lines: tuple[LineFigures, ...] = ()
-    """In order of first use."""
+    """The source lines, in order of first use."""
     jit_s: Amount | None = None
     jit_iqr_s: Amount | None = None
     line_times: tuple[LineTime, ...] | None = None
@@ -88,13 +88,19 @@ class Summary:
     """What the program's listing calls each op's results."""
     listings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
+    @property
+    def loop_headers(self) -> list[str]:
+        """The lines of the source that start a Python loop."""
+        return [line.strip() for line in self.source if line.lstrip().startswith(("for ", "while "))]
+
 
 def known(value: float | None) -> float | None:
+    """None in place of NaN and infinity, which JSON lacks."""
     return value if value is not None and math.isfinite(value) else None
 
 
 def of_part(part: Part, stages: Iterable[str] = (), *, by_line: bool = False) -> Summary:
-    """With the listings of those of the `stages` that the part has."""
+    """Summarise a part, with a listing for each of the `stages` that it has, and with `by_line` each line's share."""
     program, executable, counted = part.program, part.executable, counts(part)
     has = {"program": True, "stablehlo": executable is not None, "hlo": bool(part.hlo)}
     labels = text.labels(program.inputs, program.ops)
@@ -139,6 +145,7 @@ def compiled_loops(part: Part) -> list[CompiledLoop]:
 
 
 def is_cells_file(file: str) -> bool:
+    """Whether this is the made-up file name of a notebook's cell."""
     return "ipykernel_" in file or file.startswith("<")
 
 
@@ -163,12 +170,13 @@ def _line_times(part: Part) -> tuple[LineTime, ...] | None:
 
 
 def _by_line(part: Part) -> tuple[LineFigures, ...]:
-    shares: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    """Each line's share of the figures. A kernel's traffic is shared equally among the lines that it fuses."""
+    shares: dict[tuple[str, int], dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def share(figure: str, amount: float, among: Iterable[Source | None]) -> None:
         places = {(each.file, each.line) for each in among if each is not None}
         for place in places if amount > 0 else ():
-            shares[place][figure] += amount / len(places)  # type: ignore[assignment]
+            shares[place][figure] += amount / len(places)
 
     def share_ops(ops: Sequence[Op], outer: Source | None) -> None:
         for op in ops:
@@ -190,8 +198,9 @@ def _by_line(part: Part) -> tuple[LineFigures, ...]:
                 share("flops", work.flops_of(module, step) * runs, lines[step.name])
         for collective in sharding.collectives(part.program, part.executable):
             share("collectives", 1, [collective.source])
-    for array in part.results["memory"].compiled.arrays if part.results.get("memory") else ():
-        share("peak_bytes", array.bytes, [array.source] if array.kind != "input" else [])
+    if (memory := part.results.get("memory")) is not None:
+        for array in memory.compiled.arrays:
+            share("peak_bytes", array.bytes, [array.source] if array.kind != "input" else [])
     return tuple(
         LineFigures(
             _file_name(each),
@@ -216,7 +225,7 @@ class Environment:
     machine: Mapping[str, str | int]
 
     def differences(self, other: "Environment") -> list[str]:
-        """How its JAX differs from another's, in phrases such as `jax 0.10.2, not 0.12.2`."""
+        """How this JAX differs from that of another environment, in phrases such as `jax 0.10.2, not 0.12.2`."""
         found = {self.versions.get(name, "unknown"): name for name in ("jaxlib", "jax")}
         return [
             f"{name} {version}, not {other.versions.get(name, 'unknown')}"
@@ -242,7 +251,7 @@ def this_environment() -> Environment:
 
 @functools.cache
 def _processor() -> str:
-    """On Linux, `platform.processor()` is empty or only the architecture."""
+    """The processor's model. On Linux, `platform.processor()` is empty or gives only the architecture."""
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text(errors="replace")) if info.exists() else None
     return model[1] if model else platform.processor()

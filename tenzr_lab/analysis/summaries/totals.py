@@ -1,12 +1,13 @@
 """The figures of all of a cell, with every round of its loops, and how its loops differ from another run's."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tenzr_lab import units
 from tenzr_lab.analysis.part import Part
-from tenzr_lab.analysis.summaries.summary import CompiledLoop, Summary, place_text
+from tenzr_lab.analysis.summaries.summary import CompiledLoop, Environment, Summary, compiled_loops, of_part, place_text
+from tenzr_lab.notes import Note
 
 _HELD_AT_ONCE = ("peak_bytes", "library_bytes")
 
@@ -20,6 +21,35 @@ class CountedPart:
     repeats: int = 1
     loops: Sequence[CompiledLoop] = ()
     live: Part | None = None
+    """None in a loaded report."""
+
+    @classmethod
+    def of(cls, part: Part, label: str = "", repeats: int = 1) -> "CountedPart":
+        """Its summary has no listings and no lines, which are slow to make."""
+        return cls(of_part(part), label, repeats, compiled_loops(part), part)
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """All of a live or a loaded report that diffs and budgets compare."""
+
+    parts: Sequence[CountedPart]
+    main_index: int
+    compiles: Mapping[str, int] | None
+    """How often each of the user's functions was compiled; None if that was not counted."""
+    incomplete: str
+    """The note that says which array work is in none of the parts; empty if there is none."""
+    notes: Sequence[Note]
+    environment: Environment
+
+    @property
+    def main(self) -> CountedPart:
+        """The part that the report describes. There must be one."""
+        return self.parts[self.main_index]
+
+    def total(self, figure: str) -> float:
+        """A figure over all parts and rounds; 0 if it is unknown."""
+        return total(self.parts, figure) or 0
 
 
 def weight(part: CountedPart, figure: str) -> int:
@@ -36,7 +66,7 @@ def total(parts: Sequence[CountedPart], figure: str) -> float | None:
 
 
 def is_in_pieces(parts: Sequence[CountedPart]) -> bool:
-    """Whether the totals are of more than one call of one program."""
+    """Whether the totals add up several parts or rounds, and so are not the figures of a single call."""
     return sum(part.repeats for part in parts) > 1
 
 
@@ -50,7 +80,7 @@ class Loop(NamedTuple):
     rounds: int | None
     """None if it depends on values."""
     identity: str
-    """The same for a loop that has only moved."""
+    """A text that stays the same if the loop only moves to another line."""
 
     def __str__(self) -> str:
         return f"{self.name} ({units.clip(self.source, 80)})" if self.source else self.name
@@ -78,7 +108,7 @@ def paired_loops(old: Sequence[CountedPart], new: Sequence[CountedPart]) -> list
                 pairs.append((same, loop))
                 before.remove(same)
                 after.remove(loop)
-        if len(before) == len(after):  # These were edited.
+        if len(before) == len(after):  # As many are left on each side, so they were probably edited.
             pairs += zip(before, after, strict=True)
         else:
             pairs += [*((loop, None) for loop in before), *((None, loop) for loop in after)]
