@@ -1,1 +1,1 @@
-"""The public functions, and `Report`. Each checks its arguments and hands over to `pipeline`."""
+"""The public functions, and `Report`. Each checks its arguments and hands them to `pipeline`."""

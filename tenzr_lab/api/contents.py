@@ -1,4 +1,4 @@
-"""What a `Report` reads. A live report has it from a run (`live.py`), and a loaded one from its file (`load.py`)."""
+"""What a `Report` reads. A live report gets it from a run (`live.py`), and a loaded one from its file (`load.py`)."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ def compile(
     if isinstance(program, (str, bytes)):
         program, name = module.handwritten(program), "StableHLO"
     elif isinstance(program, Program):
-        last = next((op.source.function for op in reversed(program.ops) if op.source is not None), "<module>")
+        last = next((op.source.function for op in reversed(program.ops) if op.source is not None), "<")
         name = "program" if last.startswith("<") else last
     else:
         raise InvalidProgramError(f"expected a Program or StableHLO, got {type(program).__name__}; tz.trace makes one")

@@ -25,6 +25,7 @@ from tenzr_lab.units import clip
 from tenzr_lab.views.page import TITLES, Content, Links, Section, do_other_work, label, tint
 
 TIMEOUT = 5.0
+"""The seconds that a report waits for the layout of each stage's graph."""
 # When to try a graph again that timed out. A hit must not wait for it, but the machine may only have been busy.
 _not_before = memos.Table[float](1024)
 _SECONDS_UNTIL_RETRY = 120
