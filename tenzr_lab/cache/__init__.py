@@ -1,1 +1,1 @@
-"""Keys to executables."""
+"""The cache of executables: in memory, on disk, and the reasons for its misses."""

@@ -15,49 +15,57 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import primitives
-
 from tenzr_lab.cache import conditions
 from tenzr_lab.compat import arrays, bodies, jaxprs, monitoring, pjrt, serialise, settings
 from tenzr_lab.compat.describe import describe, describe_context, relevant_params
 from tenzr_lab.compilers import module
+from tenzr_lab.compilers.executable import Compiled
 from tenzr_lab.compilers.module import Module
 from tenzr_lab.compilers.pjrt import of_stage
-from tenzr_lab.compilers.protocol import Compiled
 from tenzr_lab.program.builder import Builder
 from tenzr_lab.program.ir import Atom, Op, Value, digest
 from tenzr_lab.program.program import Lowering, Program, assemble
 
 
 class _Noted(NamedTuple):
+    """One of JAX's compiles, whose executable can be borrowed."""
+
     lowering: weakref.ref[Any]
-    """JAX's, which has the executable. It lives as long as the user's function."""
+    """JAX's lowered module, which holds the executable. It lives as long as the user's function."""
     trace_seconds: float
     lower_seconds: float
-    seconds: float
+    compile_seconds: float
     time: float
+    """When the compile ended, by `perf_counter`."""
 
 
 _noted: dict[str, _Noted] = {}
 
 
 class Listener(threading.local):
-    """Notes JAX's compiles, if `on_stage` is told of each stage on the thread that ran it."""
+    """Notes JAX's compiles. `on_stage` must be told of each stage, on the thread that ran it."""
 
-    _traced: tuple[str, float] = ("", 0.0)
-    _lowered: tuple[str | None, float, float] = (None, 0.0, 0.0)
+    _previous: tuple[monitoring.Stage, str] | None = None
+    """The stage that ended last on this thread, and its function's name."""
+    _key: str | None = None
+    _trace_seconds = _lower_seconds = 0.0
 
     def on_stage(self, stage: monitoring.Stage, name: str, seconds: float) -> None:
-        traced, (key, *earlier) = self._traced, self._lowered
-        self._traced, self._lowered = (name, seconds) if stage == "trace" else ("", 0.0), (None, 0.0, 0.0)
+        previous, key = self._previous, self._key
+        self._previous, self._key = (stage, name), None
         # An error would reach the user's call. Without a note, the workbench compiles for itself.
         with contextlib.suppress(Exception):
-            if stage == "lower":
-                self._lowered = _key_of_call(), traced[1] * (traced[0] == name), seconds
-            # Another thread can change a setting, or a NumPy array that is closed over, during a compile.
-            elif stage == "compile" and key is not None and key == _key_of_call():
-                lowering = weakref.ref(monitoring.lowering_being_compiled(), lambda dead: _forget(key, dead))
-                _noted[key] = _Noted(lowering, earlier[0], earlier[1], seconds, time.perf_counter())
+            if stage == "trace":
+                self._trace_seconds = seconds
+            elif stage == "lower":
+                trace_seconds = self._trace_seconds if previous == ("trace", name) else 0.0
+                self._key, self._trace_seconds, self._lower_seconds = _key_of_call(), trace_seconds, seconds
+            elif stage == "compile" and key is not None:
+                times = self._trace_seconds, self._lower_seconds, seconds
+                # Another thread can change a setting, or a NumPy array that is closed over, during a compile.
+                if key == _key_of_call():
+                    lowering = weakref.ref(monitoring.lowering_being_compiled(), lambda dead: _forget(key, dead))
+                    _noted[key] = _Noted(lowering, *times, time.perf_counter())
 
 
 def _forget(key: str, lowering: weakref.ref[Any]) -> None:
@@ -66,7 +74,7 @@ def _forget(key: str, lowering: weakref.ref[Any]) -> None:
 
 
 def _key_of_call() -> str | None:
-    """Of the call that JAX is lowering or compiling for. None if its executable is of no use."""
+    """The key of the jitted call that JAX is now lowering or compiling. None if its executable cannot be borrowed."""
     if (found := monitoring.call_being_compiled()) is None:
         return None
     call, arguments = found
@@ -97,7 +105,7 @@ def frozen_for_reading(jaxpr: jaxprs.Jaxpr) -> jaxprs.Jaxpr:
     frozen = bodies.freeze(jaxpr, mute=True)
     if jaxprs.holds(frozen, arrays.is_device_array):
         return frozen
-    return bodies.copy_of(jaxprs.Call(primitives.jit_p, {"jaxpr": frozen}, None)).params["jaxpr"]
+    return bodies.copy_of_jaxpr(frozen)
 
 
 def program_of_call(op: Op, inputs: Sequence[Value], outputs: Sequence[str], under: settings.Settings) -> Program:
@@ -114,6 +122,7 @@ def program_of_call(op: Op, inputs: Sequence[Value], outputs: Sequence[str], und
 
 
 def _key(program: Program) -> str:
+    """The key in `_noted` of a program that is one call, under the present conditions."""
     (op,), changes = program.ops, describe(conditions.changes(program))
     if not program.is_portable:
         # A library's own primitive, as in diffrax, has another digest in each copy of one trace.
@@ -135,7 +144,7 @@ def borrow(program: Program, *, must_serialise: bool = False) -> tuple[Module, C
         return None
     if (lowered := pjrt.as_lowered(noted.lowering(), *program.types, program.convention.donated)) is None:
         return None
-    compiled = dataclasses.replace(of_stage(lowered.compile(), noted.seconds), borrowed_at=noted.time)
+    compiled = dataclasses.replace(of_stage(lowered.compile(), noted.compile_seconds), borrowed_at=noted.time)
     if must_serialise:
         try:
             compiled.dump()

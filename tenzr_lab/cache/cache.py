@@ -1,4 +1,4 @@
-"""The cache as its users see it."""
+"""`tz.Cache`, and the rows that its tables and the inspector show."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tenzr_lab.cache.disk import Disk, warn_without_raising
 from tenzr_lab.cache.outline import Outline
 from tenzr_lab.cache.store import Domain, Entry, Event, Ledger, Lookup, Stats, Store
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.units import count, size
 
 if TYPE_CHECKING:
@@ -41,13 +41,9 @@ class Cache:
         eager_capacity: int = 1024,
     ) -> None:
         max_bytes = _at_least_one("max_bytes", max_bytes)
-        self._ledger = Ledger(
-            {
-                "jit": Store(_at_least_one("capacity", capacity), max_bytes),
-                "eager": Store(_at_least_one("eager_capacity", eager_capacity), max_bytes),
-            },
-            Disk(directory or None),
-        )
+        jit = Store("jit", _at_least_one("capacity", capacity), max_bytes)
+        eager = Store("eager", _at_least_one("eager_capacity", eager_capacity), max_bytes)
+        self._ledger = Ledger({"jit": jit, "eager": eager}, Disk(directory or None))
 
     @property
     def directory(self) -> Path | None:
@@ -74,7 +70,7 @@ class Cache:
 
     @property
     def max_bytes(self) -> int:
-        """The most bytes in each domain."""
+        """The most bytes in each domain, and in the folder."""
         return self._ledger.stores["jit"].max_bytes
 
     @max_bytes.setter
@@ -86,7 +82,8 @@ class Cache:
         with self._ledger.lock:
             store = self._ledger.stores[domain]
             vars(store).update(bounds)
-            self._ledger.evicted(domain, store.trim())
+            store.trim()
+            self._ledger.changed()
 
     def get(self, key: str) -> Executable | None:
         """The executable in memory under this key, or None. It counts as a hit or a miss."""
@@ -103,10 +100,9 @@ class Cache:
         if not isinstance(key, str) or not isinstance(executable, Executable):
             given = f"{type(key).__name__} and {type(executable).__name__}"
             raise TypeError(f"put takes a str and an Executable, got {given}")
+        entry = Entry(key, executable, "put", "added with put()", on_disk="memory only: it was added with put()")
         with self._ledger.lock:
-            self._ledger.add(
-                "jit", Entry(key, executable, "put", "added with put()", on_disk="memory only: it was added with put()")
-            )
+            self._ledger.add("jit", entry)
 
     def evict(self, key: str) -> bool:
         """Remove an entry from memory, even a pinned one. Returns whether there was one."""
@@ -114,7 +110,8 @@ class Cache:
             if (found := self._ledger.locate(key)) is None:
                 return False
             domain, entry = found
-            self._ledger.evicted(domain, [self._ledger.stores[domain].evict(entry, "on request")])
+            self._ledger.stores[domain].evict(entry, "on request")
+            self._ledger.changed()
             return True
 
     def pin(self, key: str, pinned: bool = True) -> None:
@@ -178,12 +175,12 @@ class Cache:
 
 
 def ledger_of(cache: Cache) -> Ledger:
-    """A cache's state, for the rest of this package."""
+    """A cache's inner state, which is not public."""
     return cache._ledger
 
 
 def outline_of(cache: Cache, key: str) -> Outline | None:
-    """That of the entry with this key, if there is one."""
+    """The outline of the entry with this key, if there is one."""
     with (ledger := ledger_of(cache)).lock:
         found = ledger.locate(key)
     return None if found is None or found[1].outline is None else found[1].outline()
@@ -232,7 +229,7 @@ def misses_since(cache: Cache, before: int) -> dict[str, int]:
 def event_rows(cache: Cache) -> list[dict[str, Any]]:
     ledger = ledger_of(cache)
     with ledger.lock:
-        events = heapq.merge(*ledger.events.values(), key=operator.attrgetter("time"))
+        events = heapq.merge(*(store.events for store in ledger.stores.values()), key=operator.attrgetter("time"))
         return [{**vars(event), "time": datetime.datetime.fromtimestamp(event.time)} for event in events]
 
 

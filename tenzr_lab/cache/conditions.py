@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import psutil
 
-from tenzr_lab.compat import describe, settings
+from tenzr_lab.compat import describe, lowering_rules, settings
 from tenzr_lab.program.ir import all_ops
 from tenzr_lab.program.program import Program
 
@@ -24,14 +24,15 @@ TPU_FLAGS = "LIBTPU_INIT_ARGS"
 _TPU_FLAGS_BEFORE_START = None if settings.has_started() else os.environ.get(TPU_FLAGS, "")
 _THIS_PROCESS = uuid.uuid4().hex
 _first_options: dict[int, str] = {}
+"""For each combination of settings, the digest of the compile options that this process first saw with it."""
 
 
 def changes(program: Program) -> dict[str, Any]:
     """The process-wide settings and lowering rules that differ from JAX's own, and could affect this program."""
     process_wide = settings.process_wide()
     found = dict(process_wide)
-    for primitive, number in describe.replaced_rules().items():
-        # One of JAX's own may be used by the rule of any other.
+    for primitive, number in lowering_rules.replaced().items():
+        # Any rule may use one of JAX's own primitives, so replacing the rule of one can affect every program.
         if describe.is_jax_primitive(primitive) or primitive in _primitives(program):
             name = RULE + primitive.name
             found[name] = f"{found[name]}, {number}" if name in found else f"replacement {number}"
@@ -44,12 +45,12 @@ def changes(program: Program) -> dict[str, Any]:
 
 
 def still_hold(earlier: Mapping[str, Any], program: Program) -> bool:
-    """Whether `changes` would still say the same. Another thread can change them while a compile is under way."""
+    """Whether `changes` would give the same as `earlier`. Another thread can make a change during a compile."""
     return {**earlier, OPTIONS: None} == {**changes(program), OPTIONS: None}
 
 
 def options_digest() -> str:
-    """Of all that JAX would now pass to XLA besides a module, which includes the `XLA_FLAGS` in force."""
+    """A digest of all that JAX would now pass to XLA besides a module, which includes the `XLA_FLAGS` in force."""
     return hashlib.sha256(settings.compile_options()).hexdigest()
 
 
@@ -58,16 +59,16 @@ def _primitives(program: Program) -> set[Any]:
 
 
 def of_compile(program: Program) -> dict[str, str]:
-    """What a file records. Call it with the program's settings applied."""
+    """The conditions that a file records, as digests by name. Call it with the program's settings applied."""
     found = {name: repr(value) for name, value in settings.without_known_default().items()}
     for primitive in _primitives(program):
-        found[RULE + primitive.name] = describe.describe_rule(primitive)
+        found[RULE + primitive.name] = lowering_rules.describe(primitive)
     found |= {OPTIONS: options_digest(), TPU_FLAGS: _tpu_flags()}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in sorted(found.items())}
 
 
 def agree(recorded: Mapping[str, str], present: Mapping[str, str]) -> bool:
-    """A setting that only one side knows belongs to a module that the other did not need."""
+    """Whether two sets of conditions agree. A setting on one side only is of a module that the other did not need."""
     return all(recorded[name] == present[name] for name in recorded.keys() & present.keys())
 
 
@@ -77,7 +78,7 @@ def identity(present: Mapping[str, str]) -> list[str]:
 
 
 def _tpu_flags() -> str:
-    """libtpu reads these when JAX starts, and cannot be asked what it read."""
+    """The flags that libtpu read when JAX started. It cannot be asked, so in doubt this matches no other process."""
     flags = os.environ.get(TPU_FLAGS, "")
     if jax.default_backend() != "tpu" or flags == _TPU_FLAGS_BEFORE_START:
         return flags

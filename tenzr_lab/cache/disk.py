@@ -5,7 +5,6 @@ Whatever goes wrong here costs a recompile and one warning, and never raises.
 
 import contextlib
 import dataclasses
-import functools
 import os
 import threading
 import warnings
@@ -18,7 +17,8 @@ from tenzr_lab.cache import conditions
 from tenzr_lab.cache.fileformat import Contents, Damaged, decode, encode
 from tenzr_lab.cache.folder import Folder
 from tenzr_lab.compat import serialise
-from tenzr_lab.compilers.protocol import Compiled, Compiler
+from tenzr_lab.compilers.executable import Compiled
+from tenzr_lab.compilers.job import Compiler
 from tenzr_lab.errors import first_line
 from tenzr_lab.program.ir import digest
 from tenzr_lab.program.program import Program
@@ -31,7 +31,7 @@ STORED = "stored"
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """What the disk holds for one key."""
+    """An executable, with the rest of what its file holds."""
 
     compiled: Compiled
     stablehlo: str
@@ -39,6 +39,7 @@ class Stored:
     compile_seconds: float
     trace_seconds: float
     module_key: str | None
+    """The key of its StableHLO, without the compile options."""
 
 
 class Disk:
@@ -76,7 +77,7 @@ class Disk:
         return None
 
     def save(self, key: str, program: Program, stored: Stored, max_bytes: int) -> str:
-        """Returns `STORED`, `OFF`, or why the executable stays in memory."""
+        """Write an executable's file. Returns `STORED`, `OFF`, or why the executable stays in memory."""
         if (folder := self._folder()) is None:
             return OFF if self.directory is None else "memory only: the folder cannot be used"
         try:
@@ -94,7 +95,7 @@ class Disk:
         return self._write(folder, key, header, [zlib.compress(stored.stablehlo.encode(), 1), *blobs], max_bytes)
 
     def copy(self, key: str, new_key: str, program: Program, max_bytes: int) -> None:
-        """Let `program`, which lowers to the same StableHLO as that of `key`, find its executable without lowering."""
+        """Copy the file of `key` to `new_key`, the key of a `program` that lowers to the same StableHLO."""
         if (folder := self._folder()) is None:
             return
         present = conditions.of_compile(program)
@@ -162,7 +163,7 @@ class Disk:
         return STORED
 
     def _is_taken(self, folder: Folder, name: str, present: Mapping[str, str]) -> bool:
-        """Whether the file is for other conditions, so that another process may still want it."""
+        """Whether the file with this name is for other conditions, so that another process may still want it."""
         if (found := self._read(folder, name)) is None:
             return False
         return found[0].get("conditions", present) != present
@@ -181,7 +182,7 @@ class Disk:
 
 
 def warn_without_raising(message: str) -> None:
-    """Where warnings are errors, only show it: the user's computation does not need the disk."""
+    """Give a warning. Where warnings are errors, only show it: the user's computation does not need the disk."""
     try:
         warnings.warn(f"tenzr-lab {message}", RuntimeWarning, stacklevel=5)
     except RuntimeWarning as warning:
@@ -189,7 +190,7 @@ def warn_without_raising(message: str) -> None:
 
 
 def _absolute(directory: str | os.PathLike[str]) -> Path:
-    """It stays relative if the working folder has been deleted, and `Folder.prepare` then refuses it."""
+    """The absolute path. It stays relative if the working folder is deleted, and `Folder.prepare` then refuses it."""
     path = Path(os.path.expanduser(directory))
     with contextlib.suppress(OSError):
         path = path.absolute()
@@ -197,7 +198,7 @@ def _absolute(directory: str | os.PathLike[str]) -> Path:
 
 
 def _fits(header: Mapping[str, Any], present: Mapping[str, str]) -> bool:
-    """A file that records no conditions cannot be shown to be right."""
+    """Whether a file was compiled under the present conditions. One that records none cannot be shown to be."""
     return "conditions" in header and conditions.agree(header["conditions"], present)
 
 
@@ -206,10 +207,5 @@ def _names(key: str, present: Mapping[str, str]) -> tuple[str, str]:
 
     The key covers the versions of JAX and jaxlib, and the platform. A name adds the machine.
     """
-    usual = digest(key, digest(*_machine(), "", ""))  # The two empty parts belong to the format.
+    usual = digest(key, digest(*serialise.machine(), "", ""))  # The two empty parts belong to the format.
     return digest(usual, *conditions.identity(present)), usual
-
-
-@functools.cache
-def _machine() -> list[str]:
-    return serialise.machine()

@@ -1,4 +1,8 @@
-"""The bytes of a cache file: a checksum, a JSON header and other parts. `docs/cache.md` has the layout."""
+"""The bytes of a cache file.
+
+A file starts with `_MAGIC`, the version and the SHA-256 of the rest. Each part then follows its length. The first is
+a JSON header, and the others are the compressed StableHLO, the executable and its constants.
+"""
 
 import hashlib
 import itertools
@@ -27,7 +31,7 @@ def encode(header: dict[str, Any], blobs: Sequence[bytes]) -> bytes:
 
 
 def decode(data: bytes) -> Contents:
-    """Raises `Damaged`, and nothing else, whatever the bytes are."""
+    """The header and the other parts of a file. It raises `Damaged`, and nothing else, whatever the bytes are."""
     if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
         raise Damaged("it is not a tenzr-lab cache file")
     _, version, checksum = _PREFIX.unpack_from(data)

@@ -14,7 +14,7 @@ _ABANDONED_AFTER = 600.0  # Seconds after which a temporary file's writer is tak
 
 
 class Unsafe(OSError):
-    """Someone else could have put native code here."""
+    """A file or folder is refused, because someone else could have put native code there."""
 
 
 class Folder:
@@ -37,7 +37,7 @@ class Folder:
         return self.path / f"{name}.tzx"
 
     def read(self, name: str) -> bytes | None:
-        """Reading a file counts as a use of it."""
+        """A file's bytes, or None if there is no such file. Reading it counts as a use, so it is trimmed later."""
         # Non-blocking, or a named pipe in its place would hang the kernel.
         flags = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
         try:

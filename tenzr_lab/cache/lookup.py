@@ -13,9 +13,10 @@ from tenzr_lab.cache.store import Domain, Entry, InFlight, Ledger, Lookup, is_co
 from tenzr_lab.compat import pjrt, settings
 from tenzr_lab.compat.describe import describe
 from tenzr_lab.compilers import waiting
+from tenzr_lab.compilers.executable import Compiled, Executable
+from tenzr_lab.compilers.job import Compiler, CompilerOptions
 from tenzr_lab.compilers.module import Handwritten, Module, module_of
 from tenzr_lab.compilers.pjrt import Xla
-from tenzr_lab.compilers.protocol import Compiled, Compiler, CompilerOptions, Executable
 from tenzr_lab.program.ir import digest
 from tenzr_lab.program.program import Program
 
@@ -32,20 +33,19 @@ class Request:
     compiler: Compiler
     options: CompilerOptions
     name: str
-    """What the entry is called in lists."""
+    """The entry's name in lists."""
     origin: str = ""
     """The cell or function that is asking. A miss is explained against its earlier lookups first."""
     domain: Domain = "jit"
     changes: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    """What differs from a fresh process. A lookup fills this in, since a request can be kept and used again."""
+    """The settings and rules that differ from a fresh process. Each lookup sets this, as a request can be reused."""
 
     @functools.cached_property
     def compiling(self) -> dict[str, object]:
-        """What an executable depends on besides its program."""
-        options = {
-            f"option {name}": value for name, value in (self.program.compiler_options | {**self.options}).items()
-        }
-        return {"compiler": self.compiler.name, "compiler revision": self.compiler.revision(), **options}
+        """The compiler, its revision and its options, by the names that a miss gives them."""
+        options = {**self.program.compiler_options, **self.options}
+        named = {f"option {name}": value for name, value in options.items()}
+        return {"compiler": self.compiler.name, "compiler revision": self.compiler.revision(), **named}
 
     @functools.cached_property
     def key(self) -> str:
@@ -63,7 +63,7 @@ def _key(domain: Domain, program: str, *rest: tuple[str, object]) -> str:
     return digest("program", domain, program, describe(dict(rest)))
 
 
-# Only for texts: `==` does not tell apart all the values of options that a key must.
+# Only for a request without options or changes: `1`, `1.0` and `True` are equal, and must not share a key.
 _usual_key = functools.lru_cache(maxsize=1024)(_key)
 
 
@@ -74,7 +74,7 @@ class PendingLookup(Future[tuple[Executable, Lookup]]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self.stablehlo = stablehlo
-        """Done as soon as lowering is over, and never later than the lookup. It fails if lowering does."""
+        """The StableHLO. It is ready when lowering ends, never after the lookup, and fails if lowering does."""
 
 
 def look_up(cache: Cache, request: Request) -> tuple[Executable, Lookup]:
@@ -105,7 +105,7 @@ def finish_lookup(cache: Cache, pending: PendingLookup) -> tuple[Executable, Loo
 
 
 def find_or_compile(cache: Cache, request: Request) -> tuple[Entry, Lookup]:
-    """One lookup, which gives the cache's entry itself."""
+    """Like `look_up`, but it returns the cache's own entry."""
     ledger = ledger_of(cache)
     if isinstance(started := _start(ledger, request), Entry):
         return started, _SAME_PROGRAM
@@ -152,6 +152,7 @@ def _start(ledger: Ledger, request: Request) -> Entry | InFlight:
 
 
 def _work(ledger: Ledger, request: Request, stablehlo: Future[str]) -> tuple[Entry, Lookup]:
+    """Find or compile an executable that is not in memory. This runs on a thread of its own."""
     try:
         with settings.without_recording(), settings.applied(request.program.settings):
             if (found := _from_disk(ledger, request)) is not None:
@@ -191,7 +192,10 @@ def _from_jax(ledger: Ledger, request: Request) -> tuple[Module, Compiled] | Non
 
 
 def _from_module(ledger: Ledger, request: Request, module: Module, compiled: Compiled | None) -> tuple[Entry, Lookup]:
-    """Share the executable of another program that lowers to the same; or else it is a miss, whoever compiles."""
+    """Share the executable of another program that lowers to the same StableHLO, or else count a miss.
+
+    On a miss the module is compiled, unless `compiled` is an executable that was borrowed from JAX.
+    """
     domain = request.domain
     module_key = _module_key(request, module.lowered and pjrt.module_identity(module.lowered, module.text))
     alias, is_unchanged = _alias(module_key), conditions.still_hold(request.changes, request.program)
@@ -216,15 +220,7 @@ def _from_module(ledger: Ledger, request: Request, module: Module, compiled: Com
     seconds = module.seconds + compiled.seconds
     stored = disk.Stored(compiled, module.text, module.sites(), seconds, module.trace_seconds, module_key)
     is_unchanged = is_unchanged and conditions.still_hold(request.changes, request.program)
-    if not is_unchanged or ledger.disk.directory is None:
-        on_disk = disk.OFF
-    elif request.is_portable:
-        on_disk = ledger.disk.save(request.key, request.program, stored, store.max_bytes)
-    elif request.program.effects:
-        on_disk = "memory only: it has a callback or an effect, which belongs to this process"
-    else:
-        on_disk = "memory only: it has a primitive, a lowering rule or an object that no other process could recognise"
-    entry = _entry(request, stored, "", on_disk)
+    entry = _entry(request, stored, "", _save(ledger, request, stored, store.max_bytes) if is_unchanged else disk.OFF)
     assert entry.outline is not None
     entry.reason = reasons.explain(entry.outline(), earlier) if eviction is None else f"evicted earlier: {eviction}"
     if not is_unchanged:
@@ -238,6 +234,17 @@ def _from_module(ledger: Ledger, request: Request, module: Module, compiled: Com
     return entry, Lookup(False, None, entry.reason)
 
 
+def _save(ledger: Ledger, request: Request, stored: disk.Stored, max_bytes: int) -> str:
+    """Put an executable on disk if another process could use it. Returns the text for the `disk` column."""
+    if ledger.disk.directory is None:
+        return disk.OFF
+    if request.is_portable:
+        return ledger.disk.save(request.key, request.program, stored, max_bytes)
+    if request.program.effects:
+        return "memory only: it has a callback or an effect, which belongs to this process"
+    return "memory only: it has a primitive, a lowering rule or an object that no other process could recognise"
+
+
 def _module_key(request: Request, identity: list[str] | None) -> str | None:
     if identity is None:
         return None
@@ -246,7 +253,7 @@ def _module_key(request: Request, identity: list[str] | None) -> str | None:
 
 
 def _alias(module_key: str | None) -> str | None:
-    """The key of the StableHLO level. A file has only the module's part, and records the options by themselves."""
+    """The key at the StableHLO level. It adds the compile options to `module_key`, the part that a file stores."""
     return module_key and digest(module_key, conditions.options_digest(), describe(settings.read_by_compiler()))
 
 
@@ -266,9 +273,10 @@ def _entry(request: Request, stored: disk.Stored, reason: str, on_disk: str) -> 
     )
     aliases = [] if (alias := _alias(stored.module_key)) is None else [alias]
     covered = {**request.compiling, **request.changes}
+    origin = request.origin
+    kept: Program | None = program
     if isinstance(program, Handwritten):
         covered[reasons.MODULE_TEXT] = digest(program.module.text)[:8]
-        outlined = functools.cache(functools.partial(outline, program, "text", covered))
-        return Entry(request.key, executable, request.name, reason, None, outlined, aliases, on_disk)
-    outlined = functools.cache(functools.partial(outline, program, request.origin, covered))
-    return Entry(request.key, executable, request.name, reason, program, outlined, aliases, on_disk)
+        origin, kept = "text", None
+    outlined = functools.cache(functools.partial(outline, program, origin, covered))
+    return Entry(request.key, executable, request.name, reason, kept, outlined, aliases, on_disk)

@@ -39,14 +39,15 @@ class InputOutline(NamedTuple):
 
 class OpOutline(NamedTuple):
     name: str
-    """The same for every call, since what a function is called is not in the key."""
+    """The primitive's name. Every call is named `call`, since a function's name is not in the key."""
     label: str
+    """The op's name in messages."""
     where: str
-    """Empty for an op in a library's function."""
+    """Its line, as in ` (line 2)`; empty for an op in a library's function."""
     digest: str
     bodies: tuple[tuple["OpOutline", ...], ...]
     size: int
-    """How many ops it is, with those of its bodies."""
+    """The number of ops that it stands for, those of its bodies included."""
     constants: tuple[KeyPart, ...]
     attributes: Mapping[str, str]
     settings: Mapping[str, KeyPart]
@@ -54,7 +55,7 @@ class OpOutline(NamedTuple):
     result: str
     shapes: tuple[Shape, ...]
     variable: str
-    """What the user calls its result, if anything."""
+    """The user's name for its result; empty if there is none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Outline:
     """A program and the conditions of its compile."""
 
     origin: str
-    """Tells which lookups came from the same cell or function."""
+    """The cell or function that the lookup came from."""
     settings: Mapping[str, KeyPart]
     """JAX's settings, the compiler and its options."""
     inputs: tuple[InputOutline, ...]
@@ -83,7 +84,7 @@ class Outline:
 
 
 def outline(program: Program, origin: str, compiling: Mapping[str, Any]) -> Outline:
-    """`compiling` holds whatever the key covers besides the program."""
+    """The outline of a lookup. `compiling` holds whatever the key covers besides the program."""
     convention = program.convention
     asked = {
         "donated inputs": list(convention.donated),

@@ -13,14 +13,13 @@ from tenzr_lab.cache.outline import InputOutline, KeyPart, OpOutline, Outline, S
 from tenzr_lab.compat.settings import default
 from tenzr_lab.units import count, listing
 
-FIRST_SEEN = "first seen"
 MODULE_TEXT = "the StableHLO"
-_MAX_CHANGES = 3
+_MAX_CHANGES = 3  # Further changes are only counted.
 _ROOM = 80  # A reason shares its line with the counts. Past this length, further changes are named without values.
 _RELATED = 0.5  # The share of ops that two programs from different cells must have in common.
 _ALIKE = 0.85  # The same, if none of their outputs has the same name.
 _LEAST_OPS = 3  # Shorter programs have the same ops by chance.
-_SHORTLIST = 8
+_SHORTLIST = 8  # The most earlier lookups that are compared op by op, which is slow.
 _MAX_MATCHED = 400**2  # Matching is quadratic. Two longer stretches count as one replacing the other.
 # JAX adds these as the operands' types require.
 _CASTS = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
@@ -55,7 +54,7 @@ def explain(new: Outline, earlier: Sequence[Outline]) -> str:
     scored = [(_likeness(old, new), age, old) for age, old in enumerate(earlier)]
     related = sorted((item for item in scored if item[0] >= _RELATED), key=lambda item: item[:2], reverse=True)
     if not related:
-        return FIRST_SEEN
+        return "first seen"
     closest = [old for likeness, _, old in related[:_SHORTLIST] if likeness == related[0][0]]
     candidates = ((_differences(old, new), _type_distance(old, new)) for old in closest)
     return _in_a_line(min(candidates, key=lambda item: (len(item[0]), item[1]))[0])
@@ -74,12 +73,18 @@ def _in_a_line(changes: Sequence[_Change]) -> str:
 
 
 def _type_distance(old: Outline, new: Outline) -> int:
-    """How many dtypes and shapes differ."""
+    """The number of dtypes and shapes that differ between the inputs of two programs."""
     pairs = zip(old.inputs, new.inputs, strict=False)
     return sum(a != b for x, y in pairs for a, b in zip(x.type.text.split("["), y.type.text.split("["), strict=False))
 
 
 def _likeness(old: Outline, new: Outline) -> float:
+    """A score for how likely `new` is an edit of `old`. From `_RELATED` up, a miss is explained against `old`.
+
+    It is mostly the share of ops in common. A lookup from the same cell or function scores above any other. A function
+    with a new name is unrelated. So is another cell, unless it shares an input, an output and half of its ops with
+    this one, or a variable and nearly all of its ops.
+    """
     total = len(old.ops) + len(new.ops)
     shared = 2 * (old.op_counts & new.op_counts).total() / total if total else 1.0
     if new.origin and old.origin == new.origin:
@@ -93,8 +98,9 @@ def _likeness(old: Outline, new: Outline) -> float:
     common = {name for name in old.names & new.names if not name.startswith(("<", "result"))}
     if is_cell and not common:
         return 0.0
-    if old.names == new.names and abs(old.own_ops - new.own_ops) <= bool(shared) and new.functions <= old.functions:
-        return max(shared, _RELATED * is_cell) + 0.01  # An edit.
+    is_as_long = abs(old.own_ops - new.own_ops) <= (1 if shared else 0)
+    if old.names == new.names and is_as_long and new.functions <= old.functions:
+        return (max(shared, _RELATED) if is_cell else shared) + 0.01  # An edit, which wins a tie.
     if len(old.inputs) != len(new.inputs) and old.names.isdisjoint(new.names):
         return 0.0
     if not is_cell:
@@ -126,6 +132,7 @@ def _added_or_removed(noun: str, old: Sequence[str], new: Sequence[str]) -> list
 
 
 def _changed(old: Mapping[str, KeyPart], new: Mapping[str, KeyPart]) -> Iterator[_Change]:
+    """A change for each setting or option that differs."""
     for name in {**old, **new}:
         before, after = old.get(name) or _unchanged(name), new.get(name) or _unchanged(name)
         is_implied = name == "compiler revision" and old.get("compiler") != new.get("compiler")
@@ -135,14 +142,14 @@ def _changed(old: Mapping[str, KeyPart], new: Mapping[str, KeyPart]) -> Iterator
 
 
 def _unchanged(name: str) -> KeyPart:
-    """What it means that a key does not mention this."""
+    """The value of a setting or a rule that a key does not mention."""
     if (usual := default(name)) is not None:
         return key_part(usual)
     return KeyPart("original" if name.startswith(RULE) else "unset", "")
 
 
 def _new_type(name: str, old: str, new: str, where: str = "") -> _Change:
-    """Says which half of a type such as `f32[8,64]` changed."""
+    """The change from one type such as `f32[8,64]` to another. It says whether the dtype or the shape is new."""
     (dtype, _, shape), (new_dtype, _, new_shape) = (text.removeprefix("weak ").partition("[") for text in (old, new))
     has_new_shape = shape.partition("]")[0] != new_shape.partition("]")[0]
     aspects = [aspect for aspect, is_new in (("shape", has_new_shape), ("dtype", dtype != new_dtype)) if is_new]
@@ -151,7 +158,7 @@ def _new_type(name: str, old: str, new: str, where: str = "") -> _Change:
 
 
 def _paired(old: Sequence[InputOutline], new: Sequence[InputOutline]) -> list[tuple[InputOutline, InputOutline]]:
-    """Inputs of one name belong together. If none was added or removed, so do the others, in order."""
+    """Each new input with its old one: by name, and the rest in order if no input was added or removed."""
     known, names = {item.name: item for item in old}, {item.name for item in new}
     others = iter([item for item in old if item.name not in names] if len(old) == len(new) else ())
     pairs = ((known.get(item.name) or next(others, None), item) for item in new)
@@ -174,7 +181,7 @@ def _input_changes(old: Sequence[InputOutline], new: Sequence[InputOutline]) -> 
 
 
 def _new_placement(name: str, old: str, new: str) -> _Change:
-    """Leaves out what is the same in two texts such as `committed to cpu:0–3 as P('d',) with the layout (1, 0)`."""
+    """The part that changed between two texts such as `committed to cpu:0–3 as P('d',) with the layout (1, 0)`."""
     for separator, aspect in ((" with the layout ", "layout"), (" as ", "sharding")):
         (start, _, was), (new_start, _, now) = old.partition(separator), new.partition(separator)
         if start == new_start:
@@ -188,7 +195,7 @@ Ops = Sequence[OpOutline]
 
 
 class _Comparison:
-    """Goes through two programs in order, and tells each change from what follows from an earlier one.
+    """Goes through two programs in order, and separates the causes from the changes that only follow from them.
 
     A new shape changes every result after it, and brings new numbers, such as the divisor of a mean.
     """
@@ -217,6 +224,7 @@ class _Comparison:
         (self.causes if is_cause else self.lesser).append(change)
 
     def _learn(self, old: Sequence[Shape], new: Sequence[Shape]) -> None:
+        """Note the sizes that changed with these shapes: those of up to three axes together, and of the whole."""
         self._has_new_types = True
         for before, after in zip(old, new, strict=False):
             if before == after:
@@ -229,10 +237,12 @@ class _Comparison:
     def _is_a_size(self, old: str, new: str) -> bool:
         """Whether two literals are sizes that changed, or the last indices that go with them."""
         with contextlib.suppress(ValueError):
-            return any((float(old) + step, float(new) + step) in self._sizes for step in (0, int(new.isdigit())))
+            steps = (0, 1) if new.isdigit() else (0,)
+            return any((float(old) + step, float(new) + step) in self._sizes for step in steps)
         return False
 
     def _compare_op(self, old: OpOutline, new: OpOutline, rest: Iterator[tuple[Ops, Ops]]) -> None:
+        """Compare an op with its counterpart. `rest` has this pair and all that come after it."""
         has_new_operands, known = old.operands != new.operands, len(self.causes)
         is_resized = has_new_operands or old.result != new.result
         is_users = bool(new.where)
@@ -322,7 +332,7 @@ def _subscript(op: OpOutline) -> str:
 
 
 def _new_result(old: OpOutline, new: OpOutline, rest: Iterator[tuple[Ops, Ops]]) -> _Change:
-    """The change in a result's type, told of the variable that its line assigns if that changed too."""
+    """The change in a result's type. It names the variable that the line assigns, if that changed too."""
     pairs = ((gone[0], come[0]) for gone, come in rest if _is_pair(gone, come))
     for before, after in itertools.takewhile(lambda pair: pair[1].where == new.where, pairs):
         if after.variable and before.result != after.result:
@@ -352,6 +362,7 @@ def _is_pair(old: Ops, new: Ops) -> bool:
     return len(old) == len(new) == 1 and old[0].name == new[0].name
 
 
+# Two ways to tell that ops are counterparts, the stricter first.
 _IDENTITIES: tuple[Callable[[OpOutline], Hashable], ...] = (
     lambda op: (op.label, *(constant.text for constant in op.constants)),
     lambda op: op.name,

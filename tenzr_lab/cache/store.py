@@ -1,4 +1,4 @@
-"""The cache in memory. A `Store` has one domain's entries and counters; the `Ledger` has the stores and the events.
+"""The cache in memory. A `Store` has one domain's entries, counters and events; the `Ledger` has the stores.
 
 Only the ledger has a lock. Whoever uses it or its stores holds `Ledger.lock` meanwhile.
 """
@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Literal, NamedTuple, Protocol
 
@@ -17,12 +17,13 @@ import cachetools
 
 from tenzr_lab.cache.disk import Disk
 from tenzr_lab.cache.outline import Outline
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program.program import Program
 
 Domain = Literal["jit", "eager"]
 Level = Literal["program", "stablehlo", "disk"]
 MAX_EVENTS = 1000
+# These keep a long session's memory bounded: the evicted keys and outlines that explain misses, and an entry's keys.
 _REMEMBERED_KEYS = 4096
 _REMEMBERED_OUTLINES = 64
 _ALIASES = 64
@@ -46,7 +47,7 @@ class Holder(Protocol):
     """Something that keeps a private reference to an entry's executable."""
 
     def forget(self) -> None:
-        """The entry has left the cache."""
+        """Drop that reference, since the entry has left the cache."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +60,7 @@ class Entry:
     reason: str
     program: Program | None = None
     outline: Callable[[], Outline] | None = None
-    """Made when a miss first needs it."""
+    """Gives its outline, which is made when a miss first needs it."""
     aliases: list[str] = dataclasses.field(default_factory=list)
     """Its StableHLO's key, then the keys of other programs that lower to the same."""
     on_disk: str = "off"
@@ -77,8 +78,10 @@ class Entry:
 class Store:
     """Entries from the least to the most recently used. Unlike a plain LRU cache, it has two bounds, and pins."""
 
-    def __init__(self, capacity: int, max_bytes: int) -> None:
+    def __init__(self, domain: Domain, capacity: int, max_bytes: int) -> None:
+        self.domain: Domain = domain
         self.capacity, self.max_bytes = capacity, max_bytes
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self.entries: OrderedDict[str, Entry] = OrderedDict()
         self.hits = self.misses = self.compiles = self.evictions = self.bytes = 0
         self.compile_seconds = self.saved_seconds = 0.0
@@ -93,16 +96,8 @@ class Store:
     def find(self, key: str) -> Entry | None:
         return self.entries.get(key) or self._aliases.get(key)
 
-    def use(self, entry: Entry) -> None:
-        """Count a hit."""
-        self.hits += 1
-        entry.hits += 1
-        entry.last_used = time.time()
-        if entry.is_present:
-            self.entries.move_to_end(entry.key)
-
-    def add(self, entry: Entry) -> list[tuple[Entry, str]]:
-        """Add an entry, and return those evicted, each with the cause."""
+    def add(self, entry: Entry) -> None:
+        """Add an entry, and evict what no longer fits."""
         if (old := self.entries.get(entry.key)) is not None:
             entry.pinned = old.pinned
             self._drop(old)
@@ -110,8 +105,9 @@ class Store:
         self.bytes += entry.nbytes
         self._aliases.update(dict.fromkeys(entry.aliases, entry))
         if entry.nbytes > self.max_bytes and not entry.pinned:
-            return [self.evict(entry, "it is larger than the cache's max_bytes")]
-        return self.trim()
+            self.evict(entry, "it is larger than the cache's max_bytes")
+        else:
+            self.trim()
 
     def alias(self, entry: Entry, key: str) -> None:
         """Let one more key find the entry."""
@@ -120,31 +116,29 @@ class Store:
         entry.aliases.append(key)
         self._aliases[key] = entry
 
-    def trim(self) -> list[tuple[Entry, str]]:
+    def trim(self) -> None:
         """Evict the least recently used entries that are not pinned, until the bounds hold."""
-        evicted = []
         for entry in [entry for entry in self.entries.values() if not entry.pinned]:
             if len(self.entries) > self.capacity:
-                evicted.append(self.evict(entry, f"the cache was at its capacity of {self.capacity}"))
+                self.evict(entry, f"the cache was at its capacity of {self.capacity}")
             elif self.bytes > self.max_bytes:
-                evicted.append(self.evict(entry, "the cache was at its max_bytes"))
+                self.evict(entry, "the cache was at its max_bytes")
             else:
                 break
-        return evicted
 
-    def evict(self, entry: Entry, cause: str) -> tuple[Entry, str]:
+    def evict(self, entry: Entry, cause: str) -> None:
         self._drop(entry)
         self.evictions += 1
         self._evicted.update(dict.fromkeys((entry.key, *entry.aliases), cause))
         if entry.outline is not None:
             self._past.append(entry.outline())
-        return entry, cause
+        self.events.append(Event(time.time(), self.domain, "evict", None, entry.name, entry.key, cause))
 
     def emptied(self) -> "Store":
         """Drop every entry, and return a new store with the same bounds."""
         for entry in list(self.entries.values()):
             self._drop(entry)
-        return Store(self.capacity, self.max_bytes)
+        return Store(self.domain, self.capacity, self.max_bytes)
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.key]
@@ -160,13 +154,13 @@ class Store:
         return next((self._evicted[key] for key in keys if key is not None and key in self._evicted), None)
 
     def outlines(self) -> list[Outline]:
-        """Of evicted entries, then of present ones; the most recently used comes last."""
+        """The outlines of evicted entries, then of present ones. The most recently used comes last."""
         return [*self._past, *(entry.outline() for entry in self.entries.values() if entry.outline is not None)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """What the cache did: whether it hit, at which level, and why."""
+    """The outcome of a lookup: whether it hit, at which level, and why."""
 
     hit: bool
     level: Level | None
@@ -192,14 +186,14 @@ _WARM = Lookup(True, "program", "a warm call")
 
 
 class Ticket:
-    """Rides along in the result of a warm call, as a dict's key, to tell which entry JAX's dispatcher ran."""
+    """Tells which entry JAX's dispatcher ran. A warm call returns it as the key of a dict that holds the result."""
 
     __slots__ = ("entry", "event", "name")
 
     def __init__(self, entry: Entry, name: str) -> None:
         self.entry, self.name = weakref.ref(entry), name
         self.event: Event | None = None
-        """The one that counted its latest hit."""
+        """The event that counted its latest hit."""
 
 
 class InFlight(NamedTuple):
@@ -236,7 +230,6 @@ class Ledger:
     def __init__(self, stores: dict[Domain, Store], disk: Disk) -> None:
         self.lock = threading.RLock()
         self.stores, self.disk = stores, disk
-        self.events: dict[Domain, deque[Event]] = {domain: deque(maxlen=MAX_EVENTS) for domain in stores}
         self.in_flight: dict[str, InFlight] = {}
         self.listeners: tuple[Callable[[], None], ...] = ()
         """Called with the lock held after each change, so each may only take note that there was one."""
@@ -252,26 +245,29 @@ class Ledger:
     def hit(self, domain: Domain, entry: Entry, name: str, lookup: Lookup, saved: float) -> None:
         if not _counting.is_on:
             return
-        store, events = self.stores[domain], self.events[domain]
-        store.use(entry)
+        store = self.stores[domain]
+        store.hits += 1
         store.saved_seconds += saved
-        last = events[-1] if events else None
+        entry.hits += 1
+        entry.last_used = time.time()
+        if entry.is_present:
+            store.entries.move_to_end(entry.key)
+        last = store.events[-1] if store.events else None
         if last is not None and last.key == entry.key and last.level == lookup.level and last.name == name:
             last.count += 1
             last.time = entry.last_used
         else:
-            events.append(Event(entry.last_used, domain, "hit", lookup.level, name, entry.key, lookup.reason))
+            store.events.append(Event(entry.last_used, domain, "hit", lookup.level, name, entry.key, lookup.reason))
         self.changed()
 
     def warm_hit(self, ticket: Ticket) -> bool:
-        """Count a warm call, unless its entry has left. It takes the lock itself, and is `hit` cut to the least."""
+        """Count a warm call, or return False if its entry has left. This is a faster `hit`, and takes the lock."""
         with self.lock:
             if (entry := ticket.entry()) is None or not entry.is_present:
                 return False
             if _counting.is_on:
-                events = self.events["jit"]
-                if events and (event := events[-1]) is ticket.event:
-                    store = self.stores["jit"]
+                store = self.stores["jit"]
+                if store.events and (event := store.events[-1]) is ticket.event:
                     store.hits += 1
                     entry.hits += 1
                     event.count += 1
@@ -282,26 +278,20 @@ class Ledger:
                 else:
                     # `jax.jit` would not have compiled again either, so no time was saved.
                     self.hit("jit", entry, ticket.name, _WARM, 0.0)
-                    ticket.event = events[-1]
+                    ticket.event = store.events[-1]
             return True
 
     def miss(self, domain: Domain, key: str, name: str, reason: str) -> None:
         self.stores[domain].misses += 1
-        self.events[domain].append(Event(time.time(), domain, "miss", None, name, key, reason))
+        self.stores[domain].events.append(Event(time.time(), domain, "miss", None, name, key, reason))
         self.changed()
 
     def add(self, domain: Domain, entry: Entry) -> None:
-        self.evicted(domain, self.stores[domain].add(entry))
-
-    def evicted(self, domain: Domain, entries: Iterable[tuple[Entry, str]]) -> None:
-        for entry, cause in entries:
-            self.events[domain].append(Event(time.time(), domain, "evict", None, entry.name, entry.key, cause))
+        self.stores[domain].add(entry)
         self.changed()
 
     def clear(self) -> None:
         self.stores = {domain: store.emptied() for domain, store in self.stores.items()}
-        for events in self.events.values():
-            events.clear()
         if self.on_clear is not None:
             self.on_clear()
         self.changed()

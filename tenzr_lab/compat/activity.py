@@ -11,6 +11,7 @@ from typing import Any, Literal
 import jax
 from jax.extend.core import Primitive
 
+from tenzr_lab import memos
 from tenzr_lab.compat import arrays, jaxprs, private, settings, sources
 
 Work = Literal["trace", "lower", "compile", "wait"]
@@ -23,15 +24,14 @@ _BY_NAME: dict[str, Work] = {
     **dict.fromkeys(("_value", "_item", "block_until_ready", "device_get", "effects_barrier", "__array__"), "wait"),
 }
 _BRIEF_ELEMENTS = 2**14
-# On so few elements, these take well under a millisecond. Factorisations are not among them.
+# On so few elements, these primitives take well under a millisecond. Factorisations are not among them.
 _BRIEF = {value.name for value in vars(jax.lax).values() if isinstance(value, Primitive)} | {"add_any", "jit"}
 _BRIEF -= {"while", "scan", "cond", "custom_linear_solve", "conv_general_dilated", "sort"}
-_brief_bodies: weakref.WeakKeyDictionary[jaxprs.Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
 @functools.lru_cache(maxsize=4096)
 def work_of(file: str, name: str) -> Work | None:
-    """What a function's frame is part of. JAX reports no event for the tracing that `grad` and `vmap` do."""
+    """The kind of work that one of JAX's functions does, if known. No event reports the tracing of `grad` or `vmap`."""
     if not sources.is_jax_file(file):
         return None
     if file.endswith(_INTERPRETERS):
@@ -40,7 +40,7 @@ def work_of(file: str, name: str) -> Work | None:
 
 
 def runs_an_executable(code: CodeType) -> bool:
-    """Whether this is the call of something that was compiled ahead of time."""
+    """Whether this code is the `__call__` of an executable that was compiled ahead of time."""
     return code.co_qualname == "Compiled.__call__" and sources.is_jax_file(code.co_filename)
 
 
@@ -50,17 +50,17 @@ def dispatches(code: CodeType) -> bool:
 
 
 def is_slow_path(code: CodeType) -> bool:
-    """Whether this dispatches a jitted call in Python, as happens to a first call and to any that is observed."""
+    """Whether this code dispatches a jitted call in Python, as for a first call and for any that is observed."""
     return code.co_name == "cache_miss" and sources.is_jax_file(code.co_filename)
 
 
 def live_arrays() -> list[Any]:
-    """Newest first. Asking must not start JAX's backend, since the code may still want to configure it."""
+    """All live arrays, newest first. This must not start JAX's backend, which the code may still want to configure."""
     return jax.live_arrays() if settings.has_started() else []
 
 
 def without_views(alive: Sequence[Any]) -> list[Any]:
-    """Some of these arrays that share no memory. A shard is an array too, and `device_put` may not copy."""
+    """The arrays, less those that share another's memory. A shard is an array too, and `device_put` may not copy."""
     if spread := [array for array in alive if array.sharding.num_devices > 1]:
         return spread
     # Asking an unfinished array for its address would wait.
@@ -68,7 +68,7 @@ def without_views(alive: Sequence[Any]) -> list[Any]:
 
 
 def unfinished(results: Sequence[Any]) -> Any | None:
-    """The smallest of a few results of one call, if the device is still computing them."""
+    """The smallest of these results of one call, if the device is still computing them; otherwise None."""
     for result in results:
         if (first := _storage(result)) is not None:
             if is_finished(first) is not False:
@@ -87,11 +87,12 @@ def first_unfinished(values: Sequence[Any]) -> Any | None:
 
 
 def _storage(value: Any) -> Any | None:
+    """The array that holds a value's data: the value itself, or the integers of a typed key. Otherwise None."""
     return value if type(value) is private.ArrayImpl else arrays.key_storage(value)
 
 
 def is_finished(array: Any | None) -> bool | None:
-    """None if that cannot be told, because the array is gone or was donated. It never waits."""
+    """Whether the device has computed an array, without waiting. None if the array is gone or was donated."""
     try:
         return None if array is None or array.is_deleted() else bool(array.is_ready())
     except RuntimeError:  # It was donated just now, or its computation failed.
@@ -101,26 +102,25 @@ def is_finished(array: Any | None) -> bool | None:
 def is_brief(call: jaxprs.Call, values: Sequence[Any]) -> bool:
     """Whether the device surely takes next to no time for a call. `values` are its operands and results."""
     if call.primitive.name != "jit":
-        sizes = [math.prod(getattr(value, "shape", ())) for value in values]
-        return call.primitive.name in _BRIEF and max(sizes) <= _BRIEF_ELEMENTS
-    if (known := _brief_bodies.get(jaxpr := call.params["jaxpr"])) is None:
-        known = _brief_bodies[jaxpr] = _is_brief_body(jaxpr)
-    return known
+        return _is_brief_op(call.primitive, values)
+    return _is_brief_body(call.params["jaxpr"])
 
 
+@memos.by_identity
 def _is_brief_body(jaxpr: jaxprs.Jaxpr) -> bool:
     return all(
-        equation.primitive.name in _BRIEF
-        and all(
-            math.prod(getattr(v.aval, "shape", ())) <= _BRIEF_ELEMENTS for v in (*equation.invars, *equation.outvars)
-        )
-        and all(map(_is_brief_body, jaxprs.nested(equation.params)))
-        for equation in jaxpr.eqns
+        _is_brief_op(equation.primitive, [atom.aval for atom in (*equation.invars, *equation.outvars)])
+        for equation in jaxprs.all_equations(jaxpr)
     )
 
 
+def _is_brief_op(primitive: Primitive, values: Sequence[Any]) -> bool:
+    sizes = [math.prod(getattr(value, "shape", ())) for value in values]
+    return primitive.name in _BRIEF and max(sizes, default=0) <= _BRIEF_ELEMENTS
+
+
 def handle(array: Any, most_bytes: int) -> tuple[Callable[[], Any | None], int]:
-    """Something to ask `is_finished` about later, and the bytes that it keeps alive.
+    """A function that gives an array to ask `is_finished` about later, and the bytes that it keeps alive.
 
     The array itself dies when it would have, and can be donated.
     """

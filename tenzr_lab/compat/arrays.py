@@ -19,7 +19,7 @@ Aval = Any
 """JAX's abstract value: shape, dtype, weak type and sharding."""
 
 DEVICE_ARRAYS = (private.ArrayImpl, private.PRNGKeyArray)
-_ARRAY, _ON_ONE_DEVICE = private.ArrayImpl, private.SingleDeviceSharding
+_ARRAY, _ON_ONE_DEVICE = private.ArrayImpl, private.SingleDeviceSharding  # The recorder reads these for each operand.
 TypedArray = private.TypedArray
 """Host data with a JAX type. In 0.7 it is no subclass of NumPy's array."""
 TRACER_FIELDS = ("primal", "val")
@@ -36,7 +36,7 @@ def is_device_array(value: object) -> bool:
 
 
 def is_on_one_cpu(value: Any) -> bool:
-    """Whether it is an ordinary array that NumPy reads in place."""
+    """Whether a value is an ordinary JAX array on one local CPU, which NumPy can read without a copy."""
     if type(value) is not private.ArrayImpl or type(value.sharding) is not private.SingleDeviceSharding:
         return False
     return _is_local_cpu(value.sharding)
@@ -62,7 +62,7 @@ def is_abstract(value: object) -> bool:
 
 
 def is_array_type(aval: Aval) -> bool:
-    """False for refs, tokens and types that libraries define."""
+    """Whether this is the type of an array, and not of a ref, a token or something that a library defines."""
     return type(aval) is jax.core.ShapedArray
 
 
@@ -94,7 +94,7 @@ def to_host(value: Any) -> np.ndarray:
 
 
 def _whole(array: Any) -> Any:
-    """Gather what other processes hold, which all of them must ask for, and finish a sum that is pending."""
+    """An array with its other processes' shards gathered and any pending sum done. All processes must call this."""
     if type(array) is not private.ArrayImpl or not isinstance(sharding := array.sharding, NamedSharding):
         return array
     if array.is_fully_addressable and not sharding.spec.unreduced:
@@ -109,14 +109,13 @@ def _identity(array: Any) -> Any:
 
 def reduced(sharding: Any) -> Any:
     """A sharding without its pending sums, so that it can say which device has which part."""
-    return (
-        NamedSharding(sharding.mesh, sharding.spec.update(unreduced=frozenset(), reduced=frozenset()))
-        if is_partial(sharding)
-        else sharding
-    )
+    if not is_partial(sharding):
+        return sharding
+    return NamedSharding(sharding.mesh, sharding.spec.update(unreduced=frozenset(), reduced=frozenset()))
 
 
 def is_partial(sharding: Any) -> bool:
+    """Whether a sharding has `unreduced` or `reduced` axes, over which a sum is pending."""
     return isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced or sharding.spec.reduced)
 
 
@@ -145,7 +144,7 @@ def device_copy(array: Any) -> Any:
 
 
 def twin(array: Any) -> Any:
-    """Another array with the same buffers. It lets the first die when it would have, or be donated."""
+    """Another array with the same buffers. Holding it lets the original die when it would have, or be donated."""
     if type(array) is not private.ArrayImpl or not private.has(private.array_parts):
         return array
     return private.ArrayImpl(array.aval, array.sharding, array._arrays, committed=array._committed, _skip_checks=True)
@@ -164,7 +163,7 @@ def host_copy(value: Any, aval: Aval) -> np.ndarray:
 
 @functools.cache
 def _typed_array_takes_aval() -> bool:
-    """Older releases take only whether it is weakly typed."""
+    """Whether `TypedArray` takes a whole type. In older releases it takes only `weak_type`."""
     return "aval" in inspect.signature(TypedArray).parameters
 
 
@@ -174,13 +173,13 @@ def placement(value: Any) -> Any | None:
         return None
     if value.ndim < 2 or key_storage(value) is not None or value.sharding is None or is_deleted(value):
         return value.sharding
-    whole = value.format
-    return value.sharding if _is_usual(whole, abstract(value)) else whole
+    full = value.format
+    return value.sharding if _has_default_layout(full, abstract(value)) else full
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_usual(whole: Format, aval: Aval) -> bool:
-    return private.is_default_layout(whole.layout, whole.sharding, aval)
+def _has_default_layout(full: Format, aval: Aval) -> bool:
+    return private.is_default_layout(full.layout, full.sharding, aval)
 
 
 def specification(aval: Aval, sharding: Any | None) -> jax.ShapeDtypeStruct:

@@ -36,6 +36,7 @@ class Allocation(NamedTuple):
 
 
 def from_text(text: str) -> list[Allocation]:
+    """The allocations in a dump's `buffer-assignment.txt`."""
     found: list[Allocation] = []
     for line in text.partition("\n\n")[0].splitlines():
         if match := _ALLOCATION.match(line):
@@ -49,7 +50,7 @@ def from_text(text: str) -> list[Allocation]:
 
 
 def from_executable(loaded: Any) -> list[Allocation]:
-    """Empty if the executable does not tell, as with every client that is a plugin."""
+    """The allocations of a PJRT executable. Empty if it does not give them, as with every plugin's client."""
     try:
         if not (message := _fields(loaded.get_compiled_memory_stats().serialized_buffer_assignment_proto)):
             return []
@@ -83,10 +84,14 @@ def _fields(message: bytes | memoryview) -> dict[int, list[Any]]:
     data, at, found = memoryview(message), 0, defaultdict[int, list[Any]](list)
     while at < len(data):
         tag, at = _varint(data, at)
-        kind = tag & 7
-        number, at = _varint(data, at) if kind in (0, 2) else (8 if kind == 1 else 4, at)
-        found[tag >> 3].append(data[at : at + number] if kind else number)
-        at += number if kind else 0
+        field, wire_type = divmod(tag, 8)
+        if wire_type == 0:
+            number, at = _varint(data, at)
+            found[field].append(number)
+        else:  # Bytes: type 2 gives their number first, type 1 has eight, and type 5 has four.
+            length, at = _varint(data, at) if wire_type == 2 else (8 if wire_type == 1 else 4, at)
+            found[field].append(data[at : at + length])
+            at += length
     return found
 
 
@@ -99,6 +104,7 @@ def _packed(data: memoryview) -> tuple[int, ...]:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """The integer that starts at this position, and the position after it."""
     number = shift = 0
     while (byte := data[at]) > 127:
         number, shift, at = number | (byte & 127) << shift, shift + 7, at + 1

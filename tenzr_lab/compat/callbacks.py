@@ -1,14 +1,13 @@
 """Putting stubs in place of the Python functions that a program calls back, and leaving out checks that call one."""
 
-import collections
 import contextlib
 import logging
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from tenzr_lab import memos
 from tenzr_lab.compat import jaxprs
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
 
@@ -18,11 +17,10 @@ _EQUINOX_ERROR = "_EquinoxRuntimeError"
 
 Change = Callable[[str, Any], Any]
 """Takes a primitive's name and parameters, and returns the parameters to use."""
-_copies: dict[Change, weakref.WeakKeyDictionary[Jaxpr, Jaxpr]] = collections.defaultdict(weakref.WeakKeyDictionary)
 
 
 def only_raises(call: Call) -> bool:
-    """Whether it is a callback of `equinox.error_if`, which does nothing but raise. On a TPU it also prompts."""
+    """Whether a call is the callback of `equinox.error_if`, which only raises. On a TPU it also prompts."""
     function = getattr(call.params.get("callback"), "callback_func", None)
     name = getattr(function, "__module__", None), getattr(function, "__name__", None)
     return name in (("equinox._errors", "raises"), ("equinox._errors", "tpu_msg")) and jax.default_backend() != "tpu"
@@ -58,13 +56,8 @@ def stubbed(call: Call) -> Call:
 
 
 def without_checks(call: Call) -> Call:
-    """The call as it runs when no `equinox.error_if` raises: each of those branches goes the other way."""
+    """The call as it runs when no `equinox.error_if` raises: each check takes the branch that passes."""
     return _changed(call, _without_check)
-
-
-def _changed(call: Call, change: Change) -> Call:
-    params = _params(call.primitive.name, call.params, change)
-    return call if params is call.params else call._replace(params=params)
 
 
 def is_stub(call: Call) -> bool:
@@ -91,26 +84,18 @@ def _without_check(primitive: str, params: Any) -> Any:
     return {**params, "branches": (passing[0],) * 2} if (len(branches), len(passing)) == (2, 1) else params
 
 
-def _params(primitive: str, params: Any, change: Change) -> Any:
-    if not any(map(has_callback, jaxprs.nested(params := change(primitive, params)))):
-        return params
-    return {name: _param(value, change) for name, value in params.items()}
-
-
 def has_callback(jaxpr: Jaxpr) -> bool:
-    return any(e.primitive.name in STUBBABLE or any(map(has_callback, jaxprs.nested(e.params))) for e in jaxpr.eqns)
+    return any(equation.primitive.name in STUBBABLE for equation in jaxprs.all_equations(jaxpr))
 
 
-def _param(value: Any, change: Change) -> Any:
-    if isinstance(value, tuple) and any(map(jaxprs.is_jaxpr, value)):
-        return getattr(value, "_make", tuple)(_param(item, change) for item in value)
-    if not jaxprs.is_jaxpr(value):
-        return value
-    if value not in (known := _copies[change]):  # The same copy each time, so that JAX compiles a replay once.
-        if jaxprs.opened(value) is not value:
-            known[value] = value.replace(jaxpr=_param(value.jaxpr, change))
-        else:
-            equations = [e.replace(params=_params(e.primitive.name, e.params, change)) for e in value.eqns]
-            consts = {"consts": value.consts} if jaxprs.constants(value) else {}
-            known[value] = value.replace(eqns=equations, debug_info=value.debug_info, **consts)
-    return known[value]
+def _changed(call: Call, change: Change) -> Call:
+    """The call with `change` applied to it, and to each equation of its bodies that have a callback."""
+    if (params := change(call.primitive.name, call.params)) is not call.params:
+        call = call._replace(params=params)
+    return jaxprs.map_bodies(call, lambda body: _changed_body(body, change) if has_callback(body) else body)
+
+
+@memos.by_identity  # The same copy each time, so that JAX compiles a replay once.
+def _changed_body(body: Jaxpr, change: Change) -> Jaxpr:
+    equations = [e.replace(params=_changed(jaxprs.call_of(e), change).params) for e in body.eqns]
+    return jaxprs.rebuilt(body, [value for _, value in jaxprs.constants(body)], eqns=equations)

@@ -25,10 +25,12 @@ from tenzr_lab.compat import arrays, callbacks, control_flow, jaxprs, monitoring
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
 from tenzr_lab.errors import StoppedShort
 
-_MOST_ROUNDS = 2**31 - 2
-_MOST_GROWTH = 16
-# A loop's first cap lets it move this many bytes, which takes a fraction of a second.
-_FIRST_BYTES, _BYTES_OF_AN_OP, _LEAST_ROUNDS = 2**28, 256, 8
+_MOST_ROUNDS = 2**31 - 2  # The counters are int32.
+_MOST_GROWTH = 16  # A short run predicts a long one badly, so a cap rises by at most this factor at a time.
+_LEAST_GROWTH = 1.5  # With less time left than this, another run would hardly get further.
+_FIRST_BYTES = 2**28  # A loop's first cap lets it move this many bytes, which takes a fraction of a second.
+_BYTES_OF_AN_OP = 256  # Stands for the fixed cost of an op, however small its arrays are.
+_LEAST_ROUNDS = 8
 _DEFAULT_SECONDS = 10.0
 _ANY_STOPPED = 0
 
@@ -44,12 +46,11 @@ class Loop(NamedTuple):
 
 
 class StillRunning(StoppedShort):
-    """A loop had not ended when the time was spent."""
+    """A loop had not ended when the time was spent. `loop` is its index in `Capped.loops`."""
 
     def __init__(self, loop: int, rounds: int) -> None:
         super().__init__(f"a while loop was still running after {rounds:,} rounds")
         self.loop, self.rounds = loop, rounds
-        """`loop` is its index in `Capped.loops`."""
 
 
 class CannotCap(StoppedShort):
@@ -95,7 +96,7 @@ class Capped:
         """Outer loops come before those inside them."""
         self.caps = np.array([_first_cap(loop.call) for loop in self.loops], np.int32)
         self.rounds = np.zeros_like(self.caps)
-        """What each loop made in the latest run, over all the times that it was entered."""
+        """The rounds that each loop made in the latest run, over all the times that it was entered."""
         self.seconds = 0.0
         """How long the latest run took."""
         self._placement = None
@@ -106,14 +107,14 @@ class Capped:
         return jax.device_put(self.caps, self._placement)
 
     def stage(self, *inputs: Any) -> list[Any]:
-        """Stage the function. The last input is the caps, and the last result is what is left of them."""
+        """Stage the function. The last input is the caps, and the last result is the rounds left to each loop."""
         *operands, caps = inputs
         left = {_ANY_STOPPED: jnp.int32(0)} | {_key(loop.call): caps[i] for i, loop in enumerate(self.loops)}
         results, left = _evaluate(self._jaxpr, operands, left, self._constants)
         return [*results, jnp.array([left[_key(loop.call)] for loop in self.loops], jnp.int32)]
 
     def run(self, compiled: Callable[..., Sequence[Any]], *inputs: Any) -> list[Any]:
-        """The results of `stage` once it is compiled, with caps that are high enough.
+        """Call the compiled form of `stage` with rising caps until every loop ends, and return its results.
 
         Raises:
             StillRunning: The time that `allowing` set is spent.
@@ -130,21 +131,21 @@ class Capped:
                 return results
             spent += self.seconds
             growth = min(_MOST_GROWTH, (_limit.seconds - spent) / self.seconds)
-            has_written = any(isinstance(value, jax.Ref) for value in inputs)
-            if growth < 1.5 or self.caps[stopped].max() == _MOST_ROUNDS or has_written:
+            has_written = any(isinstance(value, jax.Ref) for value in inputs)  # Then it cannot start again.
+            if growth < _LEAST_GROWTH or self.caps[stopped].max() == _MOST_ROUNDS or has_written:
                 raise StillRunning(int(stopped[0]), int(self.caps[stopped[0]]))
             vars(self).pop("placed_caps", None)
             self.caps = np.clip(self.rounds * float(growth), self.caps, _MOST_ROUNDS).astype(np.int32)
 
 
 class Jitted:
-    """Like `jax.jit(function)`, but with its loops capped. A call raises what `Capped` raises."""
+    """Like `jax.jit(function)`, but with its loops capped. A call may raise `CannotCap` or `StillRunning`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._known: dict[object, tuple[Capped, Callable[..., Any], Any]] = {}
         self.rounds = 0
-        """Of all loops together, in the latest call."""
+        """The rounds that all loops together made in the latest call."""
 
     def __call__(self, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
@@ -159,16 +160,19 @@ class Jitted:
 
 
 def is_loop(call: Call) -> bool:
-    """Whether a call is a `while` loop, or of an exported function, whose loops are StableHLO already."""
+    """Whether a call is a `while` loop, or calls an exported function that has one in its StableHLO.
+
+    The loops in a primitive's own lowering rule, such as that of `jax.random.gamma`, are taken to end.
+    """
     if call.primitive.name == "call_exported":
         return b"while" in call.params["exported"].mlir_module_serialized
     return call.primitive.name == "while"
 
 
 def has_loop(call: Call) -> bool:
-    """The same at any depth. A program's ops know this already, as `has_while`."""
-    inner = (equation for jaxpr in jaxprs.nested(call.params) for equation in jaxpr.eqns)
-    return is_loop(call) or any(map(has_loop, map(jaxprs.call_of, inner)))
+    """Whether a call is a loop or has one at any depth. A program's ops know this already, as `has_while`."""
+    inner = jaxprs.all_equations(*jaxprs.nested(call.params))
+    return is_loop(call) or any(is_loop(jaxprs.call_of(equation)) for equation in inner)
 
 
 def _key(call: Call) -> int:
@@ -193,7 +197,10 @@ def _loops_in(jaxpr: Jaxpr) -> Iterator[Loop]:
 def _bodies(call: Call) -> list[Jaxpr]:
     """The bodies that a call can run. A linear solve has others for its derivatives."""
     bodies = jaxprs.nested(call.params)
-    return [bodies[control_flow.solve_layout(call, 0)[0]]] if call.primitive.name == "custom_linear_solve" else bodies
+    if call.primitive.name == "custom_linear_solve":
+        solver, _ = control_flow.solve_layout(call, 0)
+        return [bodies[solver]]
+    return bodies
 
 
 def _first_cap(call: Call) -> int:
@@ -274,11 +281,11 @@ def _scan(call: Call, operands: list[Any], left: Counters) -> tuple[Sequence[Any
 
 
 def _while(call: Call, operands: list[Any], left: Counters) -> tuple[Sequence[Any], Counters]:
-    of_condition, of_body = control_flow.while_layout(call)
+    of_condition, of_body = control_flow.while_layout(call)  # How many constants each has.
     key, start = _key(call), of_condition + of_body
 
     def goes_on(carry: list[Any], left: Counters) -> Any:
-        """Under `vmap`, the condition has an answer for each member of the batch."""
+        """The loop's condition. Under `vmap`, it has an answer for each member of the batch."""
         return _evaluate(call.params["cond_jaxpr"], [*operands[:of_condition], *carry], left)[0][0]
 
     def step(state: Any) -> Any:

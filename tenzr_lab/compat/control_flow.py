@@ -33,7 +33,5 @@ def solve_layout(call: Call, operands: int) -> tuple[int, list[int]]:
     """Which body of a `custom_linear_solve` computes its result, and the positions of the operands that it takes."""
     counts = call.params["const_lengths"]
     start = counts.matvec + counts.vecmat
-    return 1 + (call.params["jaxprs"].vecmat is not None), [
-        *range(start, start + counts.solve),
-        *range(sum(counts), operands),
-    ]
+    solver = 1 if call.params["jaxprs"].vecmat is None else 2  # It comes after `matvec` and any `vecmat`.
+    return solver, [*range(start, start + counts.solve), *range(sum(counts), operands)]

@@ -5,18 +5,16 @@ Equal descriptions mean interchangeable values. Neither `==` nor `repr` promises
 gets a description that equals no other, so the doubt costs a miss.
 """
 
-import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
 import struct
 import sys
-import threading
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +23,7 @@ from jax.experimental import layout
 from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from tenzr_lab import memos
 from tenzr_lab.compat import jaxprs, private
 from tenzr_lab.compat.arrays import is_host_array, to_host
 
@@ -49,6 +48,7 @@ _SAID_BY_REPR = (
 
 
 def relevant_params(call: jaxprs.Call) -> dict[str, Any]:
+    """The parameters of a call that can change its executable."""
     ignored = _IGNORED.get(call.primitive.name, ())
     return {name: value for name, value in call.params.items() if name not in ignored}
 
@@ -104,20 +104,14 @@ def describe(value: Any, of_jaxpr: Callable[[jaxprs.Jaxpr], str] | None = None) 
 
 
 def _parts_of_jax_object(value: Any) -> Any | None:
+    """The values that make up one of JAX's own objects; None for an object of a kind that is not known."""
     kind = type(value)
     if kind is jax.core.ShapedArray:
-        mesh = value.sharding.mesh
-        sharded = (
-            ()
-            if mesh.empty
-            else (
-                mesh,
-                value.sharding.spec,
-                repr(getattr(value, "manual_axis_type", None) or sorted(value.vma, key=str)),
-            )
-        )
-        laid_out = repr(getattr(value, "layout", None))
-        return value.shape, value.dtype, value.weak_type, value.memory_space, laid_out, *sharded
+        parts = [value.shape, value.dtype, value.weak_type, value.memory_space, repr(getattr(value, "layout", None))]
+        if not (mesh := value.sharding.mesh).empty:
+            manual_axes = getattr(value, "manual_axis_type", None) or sorted(value.vma, key=str)
+            parts += [mesh, value.sharding.spec, repr(manual_axes)]
+        return parts
     if isinstance(value, jax.core.AbstractValue):
         return (repr(value), getattr(value, "inner_aval", None)) if _is_jax_type(kind) else None
     if isinstance(value, private.ExtendedDType):
@@ -167,90 +161,25 @@ def describe_context(context: Any) -> str:
     return hashlib.sha256(describe(jaxprs.context_settings(context)).encode()).hexdigest()[:32]
 
 
-_builtin_primitives: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-
-
-def describe_primitive(primitive: Any) -> str:
-    """JAX's own go by name. Anyone else's may share a name, or be given a new lowering rule at any time."""
-    if primitive not in _builtin_primitives:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("jax."):
-                for value in list(getattr(module, "__dict__", {}).values()):
-                    if issubclass(type(value), Primitive):
-                        _builtin_primitives[value] = True
-    return primitive.name if _builtin_primitives.setdefault(primitive, False) else _unique()
-
-
-def describe_rule(primitive: Any) -> str:
-    """The names of the functions in a primitive's lowering rule, which are the same in every process."""
-    entry = private.platform_lowering_rules.get(_platform(), {}).get(primitive) or private.lowering_rules.get(primitive)
-    return " ".join(f"{part.__module__}.{part.__qualname__}" for part in _functions_in(entry and entry.rule))
-
-
-def _platform() -> str:
-    name = jax.default_backend()
-    return name if name != "gpu" else "rocm" if "rocm" in jax.devices()[0].client.platform_version else "cuda"
-
-
-def _functions_in(rule: Any, depth: int = 4) -> Iterator[Any]:
-    """A rule, and the functions that it wraps or closes over."""
-    inner: list[Any] = []
-    if isinstance(rule, functools.partial):
-        inner = [rule.func, *rule.args, *rule.keywords.values()]
-    elif isinstance(rule, types.FunctionType):
-        yield rule
-        for cell in rule.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                inner.append(cell.cell_contents)
-    elif callable(rule) and not isinstance(rule, type):
-        inner = [getattr(rule, "__wrapped__", None) or getattr(rule, "__func__", None)]
-        yield from () if inner[0] else (type(rule),)
-    for part in inner if depth else ():
-        yield from _functions_in(part, depth - 1)
-
-
-def _is_from_jax(rule: Any) -> bool:
-    packages = {str(part.__module__).partition(".")[0] for part in _functions_in(rule)}
-    return all(name in ("jax", "jaxlib", "numpy") or name in sys.stdlib_module_names for name in packages)
-
-
-class _Rules:
-    """Notices when `mlir.register_lowering` replaces a rule. JAX keeps no record of that."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._tables: list[list[Any]] = []
-        self._seen: dict[Any, list[Any]] = {}
-        """For each primitive, its rules in order of appearance. Number 0 is the original, if that was seen."""
-        self._replaced: dict[Any, int] = {}
-
-    def replaced(self) -> dict[Any, int]:
-        """Each primitive that does not have its original rule, with a number for the rule that it has."""
-        common, special = private.lowering_rules, private.platform_lowering_rules.get(_platform(), {})
-        with self._lock:
-            if (tables := [list(common.values()), list(special.values())]) != self._tables:
-                numbers = {primitive: self._number(primitive, e.rule) for primitive, e in {**common, **special}.items()}
-                self._tables, self._replaced = tables, {key: number for key, number in numbers.items() if number}
-            return self._replaced
-
-    def _number(self, primitive: Any, rule: Any) -> int:
-        if primitive not in self._seen:
-            was_replaced = not _is_from_jax(rule) and is_jax_primitive(primitive)
-            self._seen[primitive] = [None] if was_replaced else []
-        rules = self._seen[primitive]
-        if rule not in rules:
-            rules.append(rule)
-        return rules.index(rule)
-
-
-replaced_rules = _Rules().replaced
+# Not `memos.by_identity`: one search of JAX's modules gives the answers for all of their primitives.
+_is_in_jax: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def is_jax_primitive(primitive: Any) -> bool:
-    return _builtin_primitives.get(primitive) or not is_of_this_process(describe_primitive(primitive))
+    """Whether a primitive is a global of one of JAX's modules."""
+    if (known := _is_in_jax.get(primitive)) is not None:
+        return known
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jax."):
+            for value in list(getattr(module, "__dict__", {}).values()):
+                if issubclass(type(value), Primitive):
+                    _is_in_jax[value] = True
+    return _is_in_jax.setdefault(primitive, False)
 
 
-_identities: dict[int, str] = {}
+def describe_primitive(primitive: Any) -> str:
+    """The name of one of JAX's primitives. Any other matches nothing: its name may be shared, and its rule change."""
+    return primitive.name if is_jax_primitive(primitive) else _unique()
 
 
 def _identity(value: object) -> str:
@@ -259,18 +188,19 @@ def _identity(value: object) -> str:
 
 def identity(value: object) -> str | None:
     """A text that no other object gets; None for one that allows no weak reference."""
-    # An `id` alone would be given to another object once this one is gone.
-    if id(value) not in _identities:
-        try:
-            weakref.finalize(value, _identities.pop, id(value), None).atexit = False
-        except TypeError:
-            return None
-        _identities[id(value)] = _unique()
-    return _identities[id(value)]
+    try:
+        return _unique_for(value)
+    except TypeError:
+        return None
+
+
+@memos.by_identity  # An `id` alone would be given to another object once this one is gone.
+def _unique_for(value: object) -> str:
+    return _unique()
 
 
 def is_of_this_process(description: str) -> bool:
-    """Whether it has a part that no other process could repeat."""
+    """Whether a description has a part that no other process could repeat."""
     return "object(" in description
 
 

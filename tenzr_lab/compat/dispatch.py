@@ -1,4 +1,4 @@
-"""Jitted functions: what they wrap, and JAX's C++ dispatcher with someone else's executables behind it.
+"""Jitted functions: what they wrap, and JAX's C++ dispatcher with the workbench's executables behind it.
 
 Working out an argument signature in Python costs several times a warm `jax.jit` call. The dispatcher does it
 natively, and asks a callback only for a signature that it has not seen.
@@ -13,18 +13,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cachetools
 import jax
 from jax.experimental.layout import Format
 from jax.extend.core import primitives
 
+from tenzr_lab import memos
 from tenzr_lab.compat import arrays, jaxprs, private, settings
 from tenzr_lab.compat.sources import is_internal, is_jax_file, is_own_file, stack
-
-# JAX's C++ dispatcher, with someone else's executables behind it.
-#
-# Working out an argument signature in Python costs several times a warm `jax.jit` call. The dispatcher does it
-# natively, and asks a callback only for a signature that it has not seen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,15 +49,14 @@ class Invocation:
 
     @property
     def has_only_arrays(self) -> bool:
-        """False with a ref, a tracer or a type that a library defines, among the arguments or closed over."""
+        """Whether the call involves no ref, no tracer and no type that a library defines, not even by closure."""
         values = (*self.arguments, *(value for _, value in jaxprs.constants(self.jaxpr)))
-        types = (*self.jaxpr.in_avals, *self.jaxpr.out_avals)
-        return all(map(arrays.is_array_type, types)) and not any(
-            isinstance(v, (jax.core.Tracer, jax.Ref)) for v in values
-        )
+        if any(isinstance(value, (jax.core.Tracer, jax.Ref)) for value in values):
+            return False
+        return all(map(arrays.is_array_type, (*self.jaxpr.in_avals, *self.jaxpr.out_avals)))
 
     def formats(self, side: str) -> list[Any]:
-        """What `in_shardings` or `out_shardings` asked for, leaf by leaf, as `jax.jit` takes it."""
+        """The sharding and layout that the call asks for on each leaf. `side` is `"in"` or `"out"`."""
         shardings = [None if s is private.UNSPECIFIED else s for s in self.call.params[f"{side}_shardings"]]
         pairs = zip(self.call.params[f"{side}_layouts"], shardings, strict=True)
         return [sharding if layout is None else Format(layout, sharding) for layout, sharding in pairs]
@@ -105,14 +99,14 @@ def dispatcher(jitted: Any, on_miss: Callable[..., tuple[Any, Any]]) -> Any:
 
 
 def shortcut(compiled: Any, kept: Sequence[bool], outputs: Sequence[Any], result: Any) -> Any | None:
-    """What lets the dispatcher run `compiled` by itself next time, and return a pytree shaped like `result`."""
+    """The data that lets the dispatcher run `compiled` by itself next time, and return a pytree like `result`."""
     is_at_top_level = private.dispatch_trace_key.value is private.eval_trace._weakref
     if not isinstance(compiled, jax.stages.Compiled) or not is_at_top_level:
         return None
     executable = compiled._executable
     hidden = compiled._params.const_args
     constants = executable.shard_const_args(hidden) if hasattr(executable, "shard_const_args") else hidden
-    # Releases differ in which of these they take.
+    # Releases differ in which of these arguments `fastpath_data` takes.
     known = {
         "executable": executable,
         "out_tree": jax.tree.structure([0] * len(outputs)),
@@ -143,15 +137,7 @@ _JITTED = type(jax.jit(abs))
 _JITTING_PACKAGES = ("tenzr_lab", "flax", "equinox")  # For `tz.jit`, `nnx.jit` and `equinox.filter_jit`.
 # The closures that `grad`, `vmap`, `jacfwd`, `checkpoint` and similar transformations return.
 _TRANSFORMED = frozenset(
-    {
-        "reraise_with_filtered_traceback",
-        "grad_f",
-        "grad_f_aux",
-        "value_and_grad_f",
-        "vmap_f",
-        "jacfun",
-        "fun_remat",
-    }
+    {"reraise_with_filtered_traceback", "grad_f", "grad_f_aux", "value_and_grad_f", "vmap_f", "jacfun", "fun_remat"}
 )
 
 
@@ -170,7 +156,8 @@ def wrapped_functions(value: Any) -> list[Any] | None:
         functions = []
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # An empty cell.
-                functions += [cell.cell_contents] if callable(cell.cell_contents) else []
+                if callable(cell.cell_contents):
+                    functions.append(cell.cell_contents)
         return functions
     return None
 
@@ -190,7 +177,8 @@ def jitted_like(jitted: Any, function: Callable[..., Any]) -> Any:
 # So the observer makes the call again at top level, through the very function that the user called.
 
 _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By the `id` of their options.
-_not_found: cachetools.LRUCache[int, object] = cachetools.LRUCache(1024)
+_not_found = memos.Table[object](1024)  # The options whose function a search of the heap did not find, by `id`.
+# Not `memos.by_identity`: the recorder reads this on each call, and the answer needs more than the jaxpr.
 _is_plain_tree: weakref.WeakKeyDictionary[jaxprs.Jaxpr, bool] = weakref.WeakKeyDictionary()
 _RUNNERS = private.frame_names(private.run_jit)
 _BINDING = frozenset({"bind", "_true_bind", "bind_with_trace"})
@@ -203,7 +191,10 @@ def remember(jitted: Any) -> Any:
 
 
 def as_called(frame: types.FrameType | None) -> Callable[[], list[Any]] | None:
-    """If this frame binds `jit` straight from a call of a jitted function, that call again, with flat results."""
+    """If this frame binds `jit` for a direct call of a jitted function, a function that repeats that call.
+
+    Its results are flat. For any other frame, None.
+    """
     while frame is not None and (frame.f_code.co_name in _BINDING or is_own_file(frame.f_code.co_filename)):
         frame = frame.f_back
     if frame is None or frame.f_back is None or frame.f_code.co_name not in _RUNNERS:
@@ -226,13 +217,13 @@ def function_being_called() -> Any | None:
 
 
 def _function_with(options: object) -> Any | None:
-    """No frame has the function, and a new one with the same options need not share its cache."""
-    if id(options) not in _functions and id(options) not in _not_found:
+    """The jitted function with these very options. No frame holds it, and a new one need not share its cache."""
+    if id(options) not in _functions and _not_found.get(id(options)) is None:
         for found in gc.get_referrers(_JITTED):
             if is_jitted(found) and hasattr(found, "_jit_info"):
                 remember(found)
         if id(options) not in _functions:  # `gc.freeze` hides it.
-            _not_found[id(options)] = options
+            _not_found.put(id(options), options)
     return _functions.get(id(options))
 
 
@@ -258,11 +249,10 @@ def keeps_its_trace(value: Any) -> bool:
     """Whether a function is traced once and then no longer looks at its globals."""
     if type(value) is types.FunctionType:
         return value.__code__.co_name == "fun_remat" and is_jax_file(value.__code__.co_filename)
+    if not callable(value):
+        return False
     # These packages cannot be imported here, so their classes are known by name. A user's `ColorJitter` is not one.
-    return is_jitted(value) or (
-        callable(value)
-        and any(
-            str(kind.__module__).partition(".")[0] in _JITTING_PACKAGES and "Jit" in kind.__name__
-            for kind in type(value).__mro__
-        )
+    return is_jitted(value) or any(
+        "Jit" in kind.__name__ and str(kind.__module__).partition(".")[0] in _JITTING_PACKAGES
+        for kind in type(value).__mro__
     )

@@ -24,7 +24,7 @@ from tenzr_lab.units import listing
 __all__ = ["OF_A_CELL", "Feature", "explain", "require", "turn_off", "warn_once", "works"]
 
 OF_A_CELL = (Feature.RECORDING, Feature.READS, Feature.RECOMPILES)
-"""What every recorded cell or block uses."""
+"""The features that every recorded cell or block uses."""
 _BUILT_ON = {
     Feature.RECORDING: Feature.PROGRAMS,
     Feature.JIT: Feature.PROGRAMS,
@@ -53,13 +53,13 @@ def explain(*features: Feature) -> str | None:
 
 
 def require(feature: Feature) -> None:
-    """For a request that has no plain way to run."""
+    """Raise `UnsupportedJaxError` if a feature is off. This is for a request that cannot fall back on plain JAX."""
     if (message := explain(feature)) is not None:
         raise UnsupportedJaxError(message)
 
 
 def warn_once(feature: Feature, consequence: str) -> None:
-    """For a feature that is off, where there is no report to hold a note."""
+    """Warn that a feature is off, the first time only. This is for where there is no report to hold a note."""
     with _lock:
         is_due = feature not in _warned
         _warned.add(feature)
@@ -68,11 +68,12 @@ def warn_once(feature: Feature, consequence: str) -> None:
 
 
 def turn_off(feature: Feature, error: BaseException) -> None:
-    """A feature has failed in use, through no fault of the user's."""
+    """Turn off a feature that has failed in use, through no fault of the user's."""
     _faults.setdefault(feature, f"it failed with {type(error).__name__}: {first_line(error, 200)}")
 
 
 def _fault(feature: Feature) -> str | None:
+    """Why a feature is off, or None if it works. This runs any of its self-tests that are due."""
     if feature in _BUILT_ON and (fault := _fault(_BUILT_ON[feature])) is not None:
         return fault
     with _lock:
@@ -90,7 +91,7 @@ def _lacking(feature: Feature) -> str | None:
 
 
 def _run(feature: Feature, test: Callable[[], None]) -> None:
-    """On a thread of its own, which has none of the caller's traces, meshes and settings."""
+    """Run a self-test on a thread of its own, which has none of the caller's traces, meshes and settings."""
 
     def run() -> None:
         try:
@@ -118,7 +119,7 @@ class _Stop(Exception):
 
 
 class _Log:
-    """An observer that keeps what it is told."""
+    """An observer that lists the calls. With `stops`, it ends the first call before that runs."""
 
     def __init__(self, *, stops: bool = False) -> None:
         self.calls: list[tuple[Call, Sequence[Any], Sequence[Any]]] = []
@@ -220,4 +221,4 @@ _SELF_TESTS = {
     Feature.JIT: ((_test_dispatcher, False),),
     Feature.RECOMPILES: ((_test_events, False),),
 }
-"""Each with whether it needs the backend."""
+"""Each feature's self-tests, and for each test whether it needs JAX's backend."""

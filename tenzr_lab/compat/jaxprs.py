@@ -8,8 +8,9 @@ import enum
 import functools
 import inspect
 import itertools
+import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh, Sharding
 
+from tenzr_lab import memos
 from tenzr_lab.compat import private
 from tenzr_lab.compat.arrays import is_array_type
 from tenzr_lab.compat.sources import JAX_FOLDER, is_jax_file
@@ -50,7 +52,7 @@ class Call(NamedTuple):
     """In 0.10, being inside an equation's context, even one with the usual settings, is part of the key of
     JAX's caches. A replay must do as the real call did, or warm ops compile again."""
     donated_before: tuple[bool, ...] = ()
-    """If `without_donation` made this call of `jit`, which of its last operands the original donated."""
+    """If `without_donation` made this call of `jit`: for each of its last operands, whether the original donated it."""
 
     def bind(self, args: Sequence[Any]) -> Sequence[Any]:
         """Run the primitive, or stage it if a trace is current."""
@@ -66,11 +68,12 @@ class Call(NamedTuple):
         return results if self.primitive.multiple_results else (results,)
 
     def on(self, *args: Any) -> list[Any]:
-        """`bind`, in the form that `jax.jit` takes."""
+        """Like `bind`, but with one argument per operand, so that it can be given to `jax.jit`."""
         return list(self.bind(args))
 
 
 def current_context() -> Any:
+    """The per-equation settings now in force."""
     if _context_reads_settings():
         return private.JaxprEqnContext()
     return private.JaxprEqnContext(
@@ -80,7 +83,7 @@ def current_context() -> Any:
 
 @functools.cache
 def _context_reads_settings() -> bool:
-    """Older releases must be handed them."""
+    """Whether a new context reads the settings by itself. Older releases must be handed them."""
     return not inspect.signature(private.JaxprEqnContext).parameters
 
 
@@ -116,6 +119,7 @@ def is_literal(atom: object) -> bool:
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """The plain jaxpr inside a `ClosedJaxpr`. Any other jaxpr is returned as it is."""
     return jaxpr if type(jaxpr) is core.Jaxpr else jaxpr.jaxpr
 
 
@@ -124,14 +128,30 @@ def constants(jaxpr: Jaxpr) -> list[tuple[Any, Any]]:
     return list(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
 
 
-def holds(jaxpr: Jaxpr, test: Callable[[Any], bool], seen: set[int] | None = None) -> bool:
+def holds(jaxpr: Jaxpr, test: Callable[[Any], bool]) -> bool:
     """Whether a test is true of any constant or literal, at any depth."""
-    seen = set() if seen is None else seen
-    seen.add(id(jaxpr))
-    atoms = itertools.chain(jaxpr.outvars, *(equation.invars for equation in jaxpr.eqns))
-    values = [*(value for _, value in constants(jaxpr)), *(atom.val for atom in atoms if is_literal(atom))]
-    inner = (each for equation in jaxpr.eqns for each in nested(equation.params) if id(each) not in seen)
-    return any(map(test, values)) or any(holds(each, test, seen) for each in inner)
+    for body in _walk(jaxpr):
+        atoms = itertools.chain(body.outvars, *(equation.invars for equation in body.eqns))
+        values = [*(value for _, value in constants(body)), *(atom.val for atom in atoms if is_literal(atom))]
+        if any(map(test, values)):
+            return True
+    return False
+
+
+def all_equations(*jaxprs: Jaxpr) -> Iterator[Any]:
+    """The equations of these jaxprs and of those inside them, at any depth and in no fixed order."""
+    return (equation for body in _walk(*jaxprs) for equation in body.eqns)
+
+
+def _walk(*jaxprs: Jaxpr) -> Iterator[Jaxpr]:
+    """These jaxprs and all those inside them, each once."""
+    pending, seen = list(jaxprs), set()
+    while pending:
+        if (body := pending.pop()) not in seen:
+            seen.add(body)
+            yield body
+            for equation in body.eqns:
+                pending += nested(equation.params)
 
 
 def parameters(jaxpr: Jaxpr) -> list[Any]:
@@ -152,12 +172,12 @@ def result_names(jaxpr: Jaxpr) -> Sequence[str]:
 
 
 def function_file(jaxpr: Jaxpr) -> str:
-    """Where the function was defined; JAX's folder if that is not known."""
+    """The file that defines the traced function; JAX's folder if that is not known."""
     return jaxpr.debug_info.func_filename or JAX_FOLDER
 
 
 def is_jitted_by_user(call: Call) -> bool:
-    """Whether this calls a jitted function of the user's or a library's. JAX's own, such as `jnp.sort`, is not."""
+    """Whether this calls a function that the user or a library jitted, and not one of JAX's such as `jnp.sort`."""
     return call.primitive.name == "jit" and not is_jax_file(function_file(call.params["jaxpr"]))
 
 
@@ -168,7 +188,7 @@ def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> Sequen
 
 def nested(params: Mapping[str, Any]) -> list[Jaxpr]:
     """The jaxprs among a primitive's parameters."""
-    if "in_layouts" in params and "jaxpr" in params:  # Of `jit`, whose other parameters are long tuples.
+    if "in_layouts" in params and "jaxpr" in params:  # A `jit`, whose other parameters are long tuples.
         return [params["jaxpr"]]
     found = []
     for value in params.values():
@@ -179,8 +199,41 @@ def nested(params: Mapping[str, Any]) -> list[Jaxpr]:
     return found
 
 
+def map_nested(params: Mapping[str, Any], change: Callable[[Jaxpr], Jaxpr]) -> Mapping[str, Any]:
+    """The parameters with `change` applied to each jaxpr in turn. If none changes, the same object comes back."""
+    old = nested(params)
+    new = [*map(change, old)]
+    if all(map(operator.is_, old, new)):
+        return params
+    if old == [params.get("jaxpr")]:  # The usual case, which needs no search.
+        return {**params, "jaxpr": new[0]}
+    remaining, changed = iter(new), dict(params)
+    for name, value in params.items():
+        if is_jaxpr(value):
+            changed[name] = next(remaining)
+        elif isinstance(value, tuple) and any(map(is_jaxpr, value)):
+            make = getattr(value, "_make", tuple)  # A linear solve keeps its jaxprs in a named tuple.
+            changed[name] = make(next(remaining) if is_jaxpr(item) else item for item in value)
+    return changed
+
+
+def map_bodies(call: Call, change: Callable[[Jaxpr], Jaxpr]) -> Call:
+    """The call with `change` applied to each of its bodies. If none changes, the same object comes back."""
+    params = map_nested(call.params, change)
+    return call if params is call.params else Call(call.primitive, params, *call[2:])
+
+
+def rebuilt(old: Jaxpr, consts: Sequence[Any], **parts: Any) -> Jaxpr:
+    """A new jaxpr like `old`, with these values for its constants and with other parts, such as `eqns`."""
+    parts.setdefault("debug_info", old.debug_info)
+    if ClosedJaxpr is core.Jaxpr:
+        return old.replace(consts=consts, **parts)
+    new = opened(old).replace(**parts)
+    return ClosedJaxpr(new, list(consts)) if isinstance(old, ClosedJaxpr) else new
+
+
 def inlined(call: Call) -> Jaxpr | None:
-    """The body of a call that leaves no trace under `jax.jit`, as most of `jnp`'s functions do."""
+    """The body of a call that `jax.jit` would inline, as it does most of `jnp`'s functions; None for any other call."""
     name, params = call.primitive.name, call.params
     if name in _TRANSPARENT:
         return params["call_jaxpr"]
@@ -200,7 +253,7 @@ def asks_for_nothing(call: Call) -> bool:
 
 
 def compiler_options(call: Call) -> dict[str, Any]:
-    """Those that a call of `jit` asks for."""
+    """The compiler options that a call of `jit` asks for."""
     return dict(call.params.get("compiler_options_kvs", ()))
 
 
@@ -214,7 +267,7 @@ _FIXED = (type(None), int, str, np.integer, np.dtype, enum.Enum, Sharding, Mesh,
 
 
 def has_fixed_params(call: Call) -> bool:
-    """Whether its parameters cannot change, and any equal ones mean the same. That rules out floats: `0.0 == -0.0`."""
+    """Whether a call's parameters are immutable and safe to compare by `==`. Floats are not: `0.0 == -0.0`."""
 
     def is_fixed(value: Any) -> bool:
         if isinstance(value, tuple):
@@ -251,7 +304,7 @@ def reaches_outside(call: Call, avals: Sequence[Any]) -> bool:
 
 
 def equation_reaches_outside(equation: Any) -> bool:
-    """`reaches_outside`, for a primitive that has been staged."""
+    """Like `reaches_outside`, for an equation of a jaxpr, which knows its effects."""
     if equation.primitive.name in _CALLBACKS:
         return True
     return has_outside_effect(equation.effects) and not nested(equation.params)
@@ -292,9 +345,10 @@ def donated(call: Call, args: Sequence[Any]) -> list[Any]:
 
 
 def donated_positions(call: Call) -> list[int]:
-    """Which operands a call of `jit` donates, or donated before `without_donation`."""
-    now, before = call.params["donated_invars"], call.donated_before
-    return [index for index, is_donated in enumerate(before or now, len(now) - len(before or now)) if is_donated]
+    """The positions of the operands that a call of `jit` donates, or donated before `without_donation`."""
+    flags = call.donated_before or call.params["donated_invars"]
+    first = len(call.params["donated_invars"]) - len(flags)  # `hoist_constants` may have put operands in front.
+    return [index for index, is_donated in enumerate(flags, first) if is_donated]
 
 
 def without_donation(call: Call) -> Call:
@@ -323,8 +377,8 @@ def hoist_constants(call: Call, wanted: Callable[[Any], bool]) -> tuple[Call, li
     kept = [pair for pair in constants(old) if not wanted(pair[1])]
     invars = [*(var for var, _ in moved), *old.invars]
     info = old.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr([v for v, _ in kept], invars, old.outvars, old.eqns, old.effects, info, opened(old).is_high)
-    params["jaxpr"] = ClosedJaxpr(jaxpr, [value for _, value in kept])
+    values, constvars = [value for _, value in kept], [var for var, _ in kept]
+    params["jaxpr"] = rebuilt(old, values, constvars=constvars, invars=invars, debug_info=info)
     for name, filler in (("in_shardings", private.UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
         params[name] = (filler,) * len(moved) + tuple(params[name])
     return call._replace(params=params), [value for _, value in moved]
@@ -340,27 +394,31 @@ def original_number(jaxpr: Jaxpr) -> int:
 
 
 def as_copy_of(old: Jaxpr, new: Jaxpr) -> Jaxpr:
+    """Give `new` the `original_number` of `old`, and return it."""
     _originals[new] = original_number(old)
     return new
 
 
-_pruned: weakref.WeakKeyDictionary[Jaxpr, tuple[Jaxpr | None, list[bool]]] = weakref.WeakKeyDictionary()
+@memos.by_identity
+def _pruned(old: Jaxpr) -> tuple[Jaxpr | None, list[bool]]:
+    """The jaxpr without the inputs that it never reads, or None if it reads all; and which inputs it reads."""
+    live, is_read = partial_eval.dce_jaxpr(opened(old), [True] * len(old.outvars))
+    if all(is_read):
+        return None, is_read
+    parts = {name: getattr(live, name) for name in ("invars", "outvars", "eqns", "effects", "debug_info")}
+    return as_copy_of(old, rebuilt(old, old.consts, **parts)), is_read
 
 
 def without_unused(call: Call) -> tuple[Call, Sequence[bool]]:
     """A call of `jit` without the operands that it never reads, as JAX compiles it; and which operands are left."""
-    params, old = dict(call.params), call.params["jaxpr"]
-    if old not in _pruned:
-        live, is_read = partial_eval.dce_jaxpr(opened(old), [True] * len(old.outvars))
-        info, is_high = live.debug_info, opened(old).is_high
-        jaxpr = core.Jaxpr(old.constvars, live.invars, live.outvars, live.eqns, live.effects, info, is_high)
-        _pruned[old] = None if all(is_read) else as_copy_of(old, ClosedJaxpr(jaxpr, list(old.consts))), is_read
-    params["jaxpr"], is_read = _pruned[old]
-    if params["jaxpr"] is None or params["keep_unused"]:
+    jaxpr, is_read = _pruned(call.params["jaxpr"])
+    if jaxpr is None or call.params["keep_unused"]:
         return call, [True] * len(is_read)
+    params = {**call.params, "jaxpr": jaxpr}
     for name in ("in_shardings", "in_layouts", "donated_invars"):
         params[name] = tuple(itertools.compress(params[name], is_read))
-    donated = tuple(itertools.compress(call.donated_before[::-1], is_read[::-1]))[::-1]
+    last_are_read = is_read[len(is_read) - len(call.donated_before) :]
+    donated = tuple(itertools.compress(call.donated_before, last_are_read))
     return call._replace(params=params, donated_before=donated), is_read
 
 

@@ -1,4 +1,4 @@
-"""What JAX reports of its compiles: their stages, and the call that each is for, which is read from its frames."""
+"""JAX's compiles as they happen: the stages that it reports, and the call that each is for, read from its frames."""
 
 import contextlib
 import dataclasses
@@ -42,24 +42,29 @@ def _function_name(module: object) -> str:
 
 
 @contextlib.contextmanager
-def listening(on_stage: Callable[[Stage, str, float], None]) -> Iterator[None]:
-    """Pass on each stage that ends, on any thread, with the function's name and the seconds. It must not raise."""
+def _registered(listener: Callable[..., None], register: str, unregister: Any) -> Iterator[None]:
+    """Register a listener with this function of `jax.monitoring`, unless this JAX could not remove it again."""
+    if not private.has(unregister):
+        yield
+        return
+    getattr(jax.monitoring, register)(listener)
+    try:
+        yield
+    finally:
+        # The code being watched may have called `clear_event_listeners`.
+        with contextlib.suppress(AssertionError, ValueError):
+            unregister(listener)
+
+
+def listening(on_stage: Callable[[Stage, str, float], None]) -> contextlib.AbstractContextManager[None]:
+    """When a stage ends on any thread, pass it on with the function's name and seconds. `on_stage` must not raise."""
     loading = _Loading()
 
     def listen(event: str, duration: float, fun_name: object = "", **_: object) -> None:
         if (stage := loading.stage_of(event)) is not None:
             on_stage(stage, _function_name(fun_name), duration)
 
-    if not private.has(private.unregister_listener):
-        yield
-        return
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield
-    finally:
-        # The code being watched may have called `clear_event_listeners`.
-        with contextlib.suppress(AssertionError, ValueError):
-            private.unregister_listener(listen)
+    return _registered(listen, "register_event_duration_secs_listener", private.unregister_listener)
 
 
 @contextlib.contextmanager
@@ -72,16 +77,11 @@ def listening_for_spans(on_stage: Callable[[Stage, str, float, float], None]) ->
             ended = perf_counter() - max(0.0, time.time() - end)
             on_stage(stage, _function_name(fun_name), ended - (end - start), ended)
 
-    if not private.has(private.unregister_span_listener):
+    with (
+        _registered(listen, "register_event_time_span_listener", private.unregister_span_listener),
+        listening(lambda stage, *_: setattr(latest, "stage", stage)),
+    ):
         yield
-        return
-    jax.monitoring.register_event_time_span_listener(listen)
-    try:
-        with listening(lambda stage, *_: setattr(latest, "stage", stage)):
-            yield
-    finally:
-        with contextlib.suppress(AssertionError, ValueError):
-            private.unregister_span_listener(listen)
 
 
 @contextlib.contextmanager
@@ -98,13 +98,11 @@ def listening_around_compiles(on_start: Callable[[], None], on_end: Callable[[],
     if private.unregister_scalar_listener is None:
         yield
         return
-    jax.monitoring.register_scalar_listener(listen)
-    try:
-        with listening(lambda stage, *_: on_end() if stage in ("compile", "load") else None):
-            yield
-    finally:
-        with contextlib.suppress(AssertionError, ValueError):
-            private.unregister_scalar_listener(listen)
+    with (
+        _registered(listen, "register_scalar_listener", private.unregister_scalar_listener),
+        listening(lambda stage, *_: on_end() if stage in ("compile", "load") else None),
+    ):
+        yield
 
 
 @dataclasses.dataclass
@@ -149,7 +147,7 @@ class CallCounter:
         # This takes any arguments, keeps none, and counts its calls without running any Python.
         self.hook = functools.lru_cache(maxsize=0)("".format)
         self.checked_hook: Callable[..., None] | None = None
-        """It may take the place of `hook` for a while, and must call `hook`. It is also called for each compile."""
+        """A function that may replace `hook` for a while, and must call it. It is also called for each compile."""
         self._stack.enter_context(listening(self._on_stage))
         self.get_hook, self.set_hook = _post_hook()
         if self.get_hook() is None:
@@ -172,7 +170,7 @@ class CallCounter:
 
 
 def _post_hook() -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    """How to get and set the dispatcher's hook."""
+    """The getter and the setter of the hook that JAX's dispatcher calls after each warm call."""
     if (hook := private.post_hook) is not None:
         # Once a thread has left `with jax.debug_nans()`, its own None hides the hook of the process.
         return (hook.get_local, hook.set_local) if hook.get_local() is None else (hook.get_global, hook.set_global)
@@ -187,15 +185,15 @@ class JitCall:
     function: Any
     """The Python function that was given to `jax.jit`."""
     jaxpr: jaxprs.Jaxpr
-    """Its trace, before any transformation."""
+    """The function's trace, before any transformation."""
     names: Sequence[str]
     leaves: Sequence[Any]
     types: Sequence[arrays.Aval]
     tree: Any
-    """Of the `(args, kwargs)` that are not static."""
+    """The pytree structure of the `(args, kwargs)` that are not static."""
     static: Mapping[str, Any]
     arguments: Mapping[str, Any]
-    """All of them, static or not, by name."""
+    """All arguments, static or not, by name."""
     caller: FrameType | None
     """The nearest frame that is not JAX's."""
     donated: tuple[object, ...] = ()
@@ -203,10 +201,12 @@ class JitCall:
 
     @property
     def transformations(self) -> tuple[str, ...]:
+        """The names of the kinds of tracer among the arguments, such as that of `vmap`."""
         return tuple(sorted({type(leaf).__name__ for leaf in self.leaves if isinstance(leaf, jax.core.Tracer)}))
 
     @property
     def is_one_primitive(self) -> bool:
+        """Whether the function is the one that JAX makes to run a single primitive eagerly."""
         return getattr(self.function, "_apply_primitive", False)
 
 
@@ -226,40 +226,37 @@ def jit_call() -> JitCall | None:
     if runner is None or runner.f_back is None or "args_flat" not in (local := runner.f_locals):
         return None
     traced, info = local["p"], runner.f_back.f_locals["jit_info"]
-    count, parameters = len(traced.arg_names), list(info.fun_signature.parameters) if info.fun_signature else []
     args, kwargs = local["args"], local["kwargs"]
+    parameters = list(info.fun_signature.parameters) if info.fun_signature else []
     labels = [parameters[i] if i < len(parameters) else f"args[{i}]" for i in range(len(args))]
     static = {labels[number]: args[number] for number in info.static_argnums if -len(args) <= number < len(args)}
     static |= {name: kwargs[name] for name in info.static_argnames if name in kwargs}
-    leaves, types = (list(values)[len(values) - count :] for values in (local["args_flat"], traced.in_avals))
-    function, arguments = local["fun"] if mapped is None else mapped, dict(zip(labels, args, strict=True)) | kwargs
-    names = traced.arg_names if mapped is None else [name.replace("flat_args", "args") for name in traced.arg_names]
+    arguments = dict(zip(labels, args, strict=True)) | kwargs
+    function, names = local["fun"], traced.arg_names
+    if mapped is not None:
+        function, names = mapped, [name.replace("flat_args", "args") for name in names]
+    # Constants may come before the named arguments.
+    leaves, types = (list(values)[len(values) - len(names) :] for values in (local["args_flat"], traced.in_avals))
     jaxpr, donated = traced.params["jaxpr"], (*info.donate_argnums, *info.donate_argnames)
     return JitCall(function, jaxpr, names, leaves, types, traced.in_tree, static, arguments, caller, donated)
 
 
 def _mapped_function(frame: FrameType) -> Any:
-    """What was given to the `pmap` that runs in this frame. Each release keeps it under another name."""
+    """The function given to the `pmap` that runs in this frame. Each release keeps it under another name."""
     held = inspect.getclosurevars(frame.f_locals["infer_params"]).nonlocals
     return held["wrapped_fun"].f if "wrapped_fun" in held else held.get("fun", held.get("f"))
 
 
 def compiled_function_file() -> str | None:
-    """With no `jit_call`, as in a backward pass: the file of the function that is being compiled, if it is known."""
-    if (jaxpr := jaxpr_being_compiled()) is None:
+    """The file of the function that JAX is now compiling. This works without a `jit_call`, as in a backward pass."""
+    if (frame := _frame_of(private.compile_frame)) is None:
         return None
-    match = re.search(r" at (.*):[0-9]+$", jaxpr.debug_info.func_src_info or "")
+    match = re.search(r" at (.*):[0-9]+$", frame.f_locals["jaxpr"].debug_info.func_src_info or "")
     return match[1] if match else sources.JAX_FOLDER
 
 
-def jaxpr_being_compiled() -> jaxprs.Jaxpr | None:
-    """Call it while JAX reports a compile. None for one that is made ahead of time."""
-    frame = _frame_of(private.compile_frame)
-    return None if frame is None else frame.f_locals["jaxpr"]
-
-
 def call_being_compiled() -> tuple[jaxprs.Call, Sequence[Any]] | None:
-    """The same for the whole call and its arguments, also while JAX reports the lowering."""
+    """The jitted call that JAX is now lowering or compiling, and its arguments. None for a compile ahead of time."""
     if (frame := _frame_of(private.compile_frame)) is None:
         return None
     code, local = frame.f_code, frame.f_locals

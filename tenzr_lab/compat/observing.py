@@ -32,10 +32,10 @@ class Observer(Protocol):
         """A primitive is about to run."""
 
     def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> Sequence[Any] | None:
-        """It has run. If this returns arrays, the code gets those in place of the results."""
+        """The primitive has run. If this returns arrays, the observed code gets those in place of the results."""
 
     def raised(self) -> None:
-        """It has raised an error instead."""
+        """The primitive has raised an error."""
 
     def missed(self, what: str, fix: str, args: Sequence[Any]) -> None:
         """Array work ran that cannot be seen op by op."""
@@ -45,6 +45,8 @@ class Observer(Protocol):
 
 
 class _Recorder(PassingTrace):
+    """The trace that is current while a thread is observed."""
+
     def __init__(self) -> None:
         super().__init__()
         self.observers: tuple[Observer, ...] = ()
@@ -83,7 +85,7 @@ class _Recorder(PassingTrace):
             for observer in self.observers:
                 observer.raised()
             raise
-        for observer in reversed(self.observers):  # The latest is nearest to the call, so its clock sees no other.
+        for observer in reversed(self.observers):  # The latest goes first, so it times no other observer's work.
             if others := observer.executed(call, seen, results if primitive.multiple_results else [results]):
                 results = others if primitive.multiple_results else others[0]
         return results
@@ -95,10 +97,9 @@ class _Recorder(PassingTrace):
             if body is not None and (staged := body.staged(primitive, args, params)) is not None:
                 _tell(self.observers, *staged, list(results))
             else:
+                fix = "put it under jax.jit, or use a newer JAX" if body is None else "put it under jax.jit"
                 for observer in self.observers:
-                    observer.missed(
-                        "this shard_map", "put it under jax.jit" + ", or use a newer JAX" * (body is None), args
-                    )
+                    observer.missed("this shard_map", fix, args)
         return results
 
     def cur_qdd(self, value: Any) -> Any:
@@ -126,7 +127,7 @@ for _method in vars(type(private.eval_trace)):
 class _Thread(threading.local):
     executables = 0
 
-    # One for a thread's life: each new trace would add entries to the fast-path cache of every function.
+    # One recorder for a thread's life: each new trace would add entries to the fast-path cache of every function.
     @functools.cached_property
     def recorder(self) -> _Recorder:
         return _Recorder()
@@ -163,7 +164,10 @@ def observing(observer: Observer, *, alone: bool = False) -> Iterator[None]:
         # Async tasks can end their recordings in any order; the last to end restores what the first found.
         private.trace_ctx.set_trace(recorder.to_restore.pop())
         private.trace_ctx.set_axis_env(axes)
-        recorder.attach(earlier) if alone else detach(observer)
+        if alone:
+            recorder.attach(earlier)
+        else:
+            detach(observer)
         _patches.release(observer)
 
 
@@ -184,7 +188,7 @@ def announce_executable(args: Sequence[Any]) -> None:
 
 
 def executables_called() -> int:
-    """How many such calls this thread has made while it was recorded, also with no observer attached."""
+    """How many ahead-of-time executables this thread has called while recorded, with or without an observer."""
     return _thread.executables
 
 
@@ -226,26 +230,16 @@ def stepping_aside(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def looking_away() -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
-    """Run unobserved, except inside the context that this gives."""
+    """Run unobserved. This yields a function that gives a context in which the observers see the ops again."""
     trace = private.trace_ctx.trace
-
-    @contextlib.contextmanager
-    def looking() -> Iterator[None]:
-        previous = private.trace_ctx.trace
-        private.trace_ctx.set_trace(trace)
-        try:
-            yield
-        finally:
-            private.trace_ctx.set_trace(previous)
-
     with jax.core.eval_context():
-        yield looking
+        yield lambda: private.set_current_trace(trace)
 
 
 # At top level these two run their operation directly, and the recorder would never see it.
 _DISPATCHERS = private.frame_names(private.run_jit) | {"device_put"}
 _originals: dict[str, Any] = {}
-"""What each patch replaces, by the attribute's name."""
+"""The attribute that each patch replaces, by its name."""
 
 
 def _patched_is_top_level(context: Any) -> bool:
@@ -284,7 +278,7 @@ def _patched_item(array: Any, *index: int) -> Any:
     return _originals["item"](array, *index)
 
 
-# JAX reads what these two let through as NumPy does, by the buffer protocol, which cannot be patched.
+# After these two checks JAX reads the array by the buffer protocol, as NumPy does, and that cannot be patched.
 def _patched_concrete_or_error(force: Any, value: Any, context: str = "") -> Any:
     if is_device_array(value):
         _announce_read(value)

@@ -5,9 +5,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-import os
 import re
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -59,7 +57,7 @@ def as_lowered(lowering: Any, inputs: Sequence[Any], outputs: Sequence[Any], don
 
 @contextlib.contextmanager
 def without_persistent_cache() -> Iterator[None]:
-    """A hit in JAX's own disk cache runs no pass. JAX remembers that it is on, and must be made to look again."""
+    """Turn off JAX's own disk cache, since a hit there runs no pass. JAX remembers that it is on, so reset it."""
     if not jax.config.jax_compilation_cache_dir:
         yield
         return
@@ -77,7 +75,7 @@ def client_revision() -> str:
 
 
 def devices_of(compiled: Any) -> Sequence[Any]:
-    """Those of all processes."""
+    """The devices that an executable runs on, those of other processes included."""
     return compiled._executable._unloaded_executable.device_list
 
 
@@ -94,6 +92,7 @@ def executable_bytes(compiled: Any) -> int:
 
 
 def hidden_constants(module: Any) -> Sequence[Any]:
+    """The large constants that a lowered module takes as leading arguments."""
     return module._lowering.const_args
 
 
@@ -121,6 +120,7 @@ _FUNCTION = re.compile(r'(func\.func private |(?<![\w])call )@("[^"\n]*"|[\w$.-]
 
 
 def _without_function_names(text: str) -> str:
+    """A module's text with its private functions numbered, so that renaming one changes no key."""
     if "decomposition" in text or "called_computations" in text:
         return text  # These refer to functions in other ways.
     numbers: dict[str, int] = {}
@@ -139,6 +139,7 @@ def jax_client() -> Client:
 
 @functools.cache
 def _loaded_plugin(path: str) -> str:
+    """Load a plugin once, and return the name that it is registered under."""
     name = f"tenzr{next(_plugin_numbers)}"
     private.load_plugin(name, path)
     if not private.is_plugin_initialised(name):
@@ -174,7 +175,7 @@ def deserialise(client: Client, code: bytes) -> Loaded:
 
 
 def prepare_for(text: str) -> None:
-    """Lowering a call to LAPACK loads that. Without it, running the call segfaults."""
+    """Load LAPACK if a module calls it. Only lowering would do that, and without it the call segfaults."""
     if "lapack_" in text:
         private.initialise_lapack()
 
@@ -183,20 +184,11 @@ def optimised_text(loaded: Loaded) -> str:
     try:
         return "\n\n".join(module.to_string() for module in loaded.hlo_modules())
     except RuntimeError:
-        return ""  # A plugin need not tell.
-
-
-def xla_option_names() -> list[str]:
-    """XLA lists its options only when asked for help, and then ends the process."""
-    environment = {**os.environ, "XLA_FLAGS": "--help", "JAX_PLATFORMS": "cpu"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-c", f"import {__name__} as here; here.forbid_core_dumps(); here.jax_client()"]
-    done = subprocess.run(command, env=environment, capture_output=True, check=False, start_new_session=True)
-    return re.findall(r"--(xla_\w+)=", done.stderr.decode(errors="replace"))
+        return ""  # A plugin need not give its HLO.
 
 
 def forbid_core_dumps() -> None:
-    """For a child process that may be aborted."""
+    """Keep this process from writing a core file. It is for a child process that XLA may abort."""
     if sys.platform != "win32":
         import resource
 

@@ -2,6 +2,7 @@
 
 `private.eval_trace` finds a name on first use. One that this JAX lacks gives a placeholder that raises when it is used,
 so that modules still import; `features.py` turns off what needs it. To use another private name, add a row.
+A row that no code asks for by name checks attributes or locals that are read from JAX's own objects and frames.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from tenzr_lab.errors import TenzrError
 
 
 class Feature(enum.Enum):
-    """What can be turned off by itself. The value is what a message calls it."""
+    """A part of the workbench that can be turned off by itself. The value is its name in messages."""
 
     PROGRAMS = "tracing and compiling"
     RECORDING = "recording"
@@ -41,7 +42,7 @@ class Name:
     places: str
     """Where releases keep it, as `module:attribute`, with spaces between. A leading dot stands for `jax._src.`."""
     members: str = ""
-    """What else is read by name: a class's attributes, or a function's locals, callees and inner functions."""
+    """The names that it must have: a class's attributes, or a function's locals, callees and inner functions."""
     is_optional: bool = False
     """Whether some supported release lacks it. It is then `None`, and nothing is turned off."""
 
@@ -203,7 +204,7 @@ _ROWS = {alias: row for rows in TABLE.values() for alias, row in rows.items()}
 
 
 class _Missing(type):
-    """The placeholder is a class, so that it can stand in a tuple of types."""
+    """The type of the placeholder for a name that JAX lacks. That is a class, so it can stand in a tuple of types."""
 
     def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedJaxError(f"this JAX has no {cls.__name__}; update tenzr-lab, or install an older JAX")
@@ -229,18 +230,18 @@ def missing(feature: Feature) -> list[str]:
 
 
 def has(value: Any) -> bool:
-    """Whether what the table gave is really there."""
+    """Whether a value from the table is JAX's own, and neither None nor a placeholder."""
     return value is not None and not isinstance(value, _Missing)
 
 
 def frame_names(*functions: Any) -> frozenset[str]:
-    """What the stack calls those of these functions that are there."""
+    """The names that these functions have in a stack. Those that this JAX lacks are left out."""
     return frozenset(inspect.unwrap(function).__code__.co_name for function in filter(has, functions))
 
 
 @functools.cache
 def _find(row: Name) -> Any:
-    places = ["jax._src" * place.startswith(".") + place for place in row.places.split()]
+    places = [f"jax._src{place}" if place.startswith(".") else place for place in row.places.split()]
     lacks = places[0].replace(":", ".")
     for place in places:
         try:

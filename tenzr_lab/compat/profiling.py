@@ -1,4 +1,4 @@
-"""Kernel events from XLA's profiler, and the frames behind an op. The names of the events' statistics are XLA's own."""
+"""Kernel events from XLA's profiler. The names of the events' statistics are XLA's own."""
 
 import bisect
 import contextlib
@@ -8,7 +8,6 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,6 @@ WITHOUT_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
 
 _STOP_OTHER = "if jax.profiler is tracing already, stop that first"
 _MARK = "tenzr sample"
-_TRACING = private.frame_names(private.tracing_frame)
 
 
 class Span(NamedTuple):
@@ -30,7 +28,7 @@ class Span(NamedTuple):
 
     start: float
     busy_until: float
-    """From here to the end, the kernel's work was with other threads, and may have been waiting its turn."""
+    """After this time other threads had the kernel's work, which may have been waiting its turn."""
     end: float
     name: str
 
@@ -43,12 +41,13 @@ class Sample(NamedTuple):
 
 
 class ProfiledCalls(NamedTuple):
-    """What was captured of the calls that the user's code made of one jitted function."""
+    """The profiler's captures of the calls that the user's code made of one jitted function."""
 
     call: Call
     operands: Sequence[Any]
-    """Copies of those of its first call, unless they are large."""
+    """Copies of the operands of the first call, unless they are large."""
     whole: list[bytes]
+    """The captures of whole calls."""
     windows: list[bytes]
     """If a whole call could have too many events, short windows at even steps through the first call."""
 
@@ -64,13 +63,13 @@ def capture(work: Callable[[], object], times: int = 1) -> bytes:
 
 
 def sample() -> contextlib.AbstractContextManager[Any]:
-    """Marks one sample of a session."""
+    """A context that marks one sample of a profiler session."""
     return jax.profiler.TraceAnnotation(_MARK)
 
 
 @contextlib.contextmanager
 def session(keep: Callable[[bytes], object]) -> Iterator[None]:
-    """Run the profiler, and pass on what it captured. `jax.profiler.trace` would also write a file of JSON."""
+    """Run the profiler, and pass its capture to `keep`. `jax.profiler.trace` would also write a file of JSON."""
     features.require(features.Feature.PROFILE)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
@@ -89,7 +88,7 @@ def session(keep: Callable[[bytes], object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_complaint() -> Iterator[None]:
-    """Old jaxlibs log that TensorFlow is missing at each start and stop. All else on standard error is passed on."""
+    """Hide the line that old jaxlibs log about TensorFlow at each start and stop. Pass on the rest of stderr."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # A process need not have a standard error.
             original = stack.enter_context(os.fdopen(os.dup(2), "wb"))
@@ -147,7 +146,10 @@ def is_command_buffer(name: str) -> bool:
 
 
 def _device_spans(plane: Any, module: str, names: Container[str], most: int | None) -> list[tuple[Any, Span]]:
-    """A GPU's events name their instruction in a statistic. A TPU's are on one line, under the instruction's text."""
+    """The kernel events of one GPU or TPU, each with the id of its launch.
+
+    A GPU's events name their instruction in a statistic. A TPU's are on one line, under the instruction's text.
+    """
     spans = []
     for line in plane.lines:
         for event in itertools.islice(line.events, most):
@@ -164,10 +166,10 @@ def _device_spans(plane: Any, module: str, names: Container[str], most: int | No
 def _host_spans(
     threads: Iterable[Any], module: str, names: Container[str], most: int | None, marks: list[tuple[float, float]]
 ) -> Iterator[Span]:
-    """The events of the first CPU device. The calls' marks are added to `marks` on the way.
+    """The kernel events of the first CPU device. The start and length of each sample are added to `marks`.
 
     A kernel that hands its work to other threads has an event that ends early, and a later one for its real end.
-    The thread that makes that first runs the kernels that were waiting, so the work was done by the first of those.
+    The thread that logs the real end first runs the kernels that were waiting, so the work ended before those.
     """
     started, ends = [], {}
     for thread in threads:
@@ -190,19 +192,6 @@ def _host_spans(
             yield Span(start, start + length, max(start + length, min(end, following)), name)
 
 
-def frames(traceback: sources.Traceback, *, inside_trace: bool) -> list[tuple[CodeType, int]]:
-    """The code and bytecode offset of each frame that is not JAX's or the workbench's, outermost first."""
-    found = []
-    for code, offset in () if traceback is None else zip(*traceback.raw_frames(), strict=True):
-        if (inside_trace and code.co_name in _TRACING) or sources.is_top_level(code):
-            found += [(code, offset)] * sources.is_top_level(code)
-            break
-        if not sources.is_internal(code.co_filename):
-            found.append((code, offset))
-    return found[::-1]
-
-
-def position(code: CodeType, offset: int) -> tuple[int, int]:
-    """The line and column at which a frame's current expression starts."""
-    line, column, *_ = private.Traceback.code_addr2location(code, offset)
-    return line, column
+# Moved.
+frames = sources.outside_frames
+position = sources.position

@@ -21,14 +21,14 @@ def involved(call: Call, args: Sequence[Any]) -> list[Any]:
 
 
 def holds_an_array(ref: Any, most_bytes: int) -> bool:
+    """Whether `content` can copy what a ref holds: a plain array of at most this size."""
     held = ref.aval.inner_aval
-    return (
-        not private.missing(private.Feature.REFS) and arrays.is_array_type(held) and arrays.nbytes(held) <= most_bytes
-    )
+    is_small_array = arrays.is_array_type(held) and arrays.nbytes(held) <= most_bytes
+    return is_small_array and not private.missing(private.Feature.REFS)
 
 
 def starts_as(value: Any) -> bool:
-    """Whether a new ref holds just this, with no change of type."""
+    """Whether a new ref made from this value holds exactly that array, with no change of type."""
     return arrays.is_device_array(value) and not value.aval.weak_type
 
 
@@ -47,9 +47,9 @@ def writes(call: Call) -> bool:
 def as_pure(
     call: Call, args: Sequence[Any], refs: Sequence[Any], contents: Sequence[Any]
 ) -> tuple[Call, list[Any]] | None:
-    """A call that takes the refs' contents too, and if it `writes`, returns the new ones last; and its arguments.
+    """The same work as a call without refs, and that call's arguments; None if JAX cannot stage it.
 
-    None if JAX cannot stage that.
+    It takes the refs' contents as well. If the call `writes`, it returns their new contents after its results.
     """
 
     def pure(held: list[Any], given: list[Any]) -> list[Any]:

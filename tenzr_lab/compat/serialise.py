@@ -4,6 +4,7 @@
 keeps around a PJRT executable (shardings, layouts, hidden constants) are written out here.
 """
 
+import functools
 import platform
 import sys
 from collections.abc import Sequence
@@ -22,8 +23,9 @@ class NotSerialisable(Exception):
     """The message says why an executable can live only in this process."""
 
 
+@functools.cache
 def machine() -> list[str]:
-    """What native code compiled here may rely on, besides JAX's version."""
+    """The system, CPU features and devices that native code compiled here may rely on."""
     client = get_backend()
     devices = [f"{device.id} {device.device_kind}" for device in client.devices()]
     return [sys.platform, platform.machine(), _cpu_features(), f"process {client.process_index()}", *devices]
@@ -41,7 +43,7 @@ def _cpu_features() -> str:
 
 
 def dump(compiled: Any) -> tuple[dict[str, Any], list[bytes]]:
-    """Call this before the executable first runs: after that, one that sorts no longer serialises."""
+    """An executable as a JSON header and bytes. Call this before its first run, after which one that sorts fails."""
     if lacking := private.missing(private.Feature.DISK):
         raise NotSerialisable(f"the disk cache is off on jax {jax.__version__}, which has no {lacking[0]}")
     parts = compiled._executable._unloaded_executable

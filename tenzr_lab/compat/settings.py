@@ -16,7 +16,7 @@ import re
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -24,7 +24,7 @@ from tenzr_lab.compat import private
 
 Settings = tuple[tuple[str, Any], ...]
 
-# These two sets fix the keys of existing cache files. A setting need not be in either to be covered.
+# Changing either set would change the keys of existing cache files. A setting need not be in one to be covered.
 _COMPILE_TIME = {
     "jax_exec_time_optimization_effort",
     "jax_memory_fitting_effort",
@@ -64,7 +64,7 @@ _DEFINITION = re.compile(
 
 config, compiler, mesh_lib = private.config, private.compiler, private.mesh
 _IS_SUPPORTED = not private.missing(private.Feature.PROGRAMS)
-"""If not, nothing asks for a key, and this module only has to import."""
+"""Whether this JAX has the names that this module reads. If not, nothing asks for a key, and it only has to import."""
 
 # Only the settings that `config` itself defines: importing Pallas adds more, and must not change a key.
 _STATES = {
@@ -75,7 +75,7 @@ _STATES = {
 
 
 def _is_in_trace_key(state: Any) -> bool:
-    """Not every JAX lists the settings in its key for traces, so give this one a new value and look for it there."""
+    """Whether a setting is in JAX's key for traces. Not every JAX lists those, so set a marker and look for it."""
     before, marker = state.get_local(), object()
     state.set_local(marker)
     try:
@@ -96,16 +96,18 @@ _REGISTERED: dict[str, Any] = private.all_settings if _IS_SUPPORTED else {}
 
 
 def _counts(name: str) -> bool:
+    """Whether a setting counts towards a key."""
     return name not in _DEBUGGING and not _HARMLESS.match(name)
 
 
-def _process_value(setting: Any) -> Any:
-    return setting.get_global() if isinstance(setting, private.State) else setting.value
+def _process_getter(setting: Any) -> Callable[[], Any]:
+    """A function that reads a setting's value for the whole process."""
+    return setting.get_global if isinstance(setting, private.State) else functools.partial(getattr, setting, "value")
 
 
 @functools.cache
 def _declared_defaults() -> dict[str, Any]:
-    """JAX forgets a default once the environment or `config.update` replaces it, so read its source."""
+    """The defaults in JAX's source. JAX itself forgets one once the environment or `config.update` replaces it."""
     return {name: ast.literal_eval(value) for name, value in _DEFINITION.findall(_source())}
 
 
@@ -119,49 +121,49 @@ def _source() -> str:
 @functools.cache
 def default(name: str) -> Any:
     """A setting's declared default, or failing that its value when first seen. None if there is no such setting."""
-    return _declared_defaults().get(name, _process_value(_REGISTERED[name])) if name in _REGISTERED else None
-
-
-@functools.lru_cache(maxsize=1)
-def _other_settings(registered: int) -> list[tuple[str, Any, Any]]:
-    """The name, object and default of each that counts only when changed. An import can register more."""
-    names = sorted(_REGISTERED.keys() - set(_RELEVANT))
-    return [(name, _REGISTERED[name], default(name)) for name in names if _counts(name)]
-
-
-class _Reader(NamedTuple):
-    """Reads all the other settings with no loop in Python, since each lookup must."""
-
-    states: list[Any]
-    usual_of_states: list[Any]
-    process_values: list[Callable[[], Any]]
-    usual: list[Any]
-
-    def is_process_as_usual(self) -> bool:
-        return [*map(operator.call, self.process_values)] == self.usual
-
-
-@functools.lru_cache(maxsize=1)
-def _reader(registered: int) -> _Reader:
-    others = _other_settings(registered)
-    states = [(setting, usual) for _, setting, usual in others if isinstance(setting, private.State)]
-    getters = [s.get_global if isinstance(s, private.State) else functools.partial(_value_of, s) for _, s, _ in others]
-    return _Reader([s for s, _ in states], [usual for _, usual in states], getters, [usual for _, _, usual in others])
+    return _declared_defaults().get(name, _process_getter(_REGISTERED[name])()) if name in _REGISTERED else None
 
 
 _value_of = operator.attrgetter("value")
+
+
+class _OtherSettings:
+    """The settings that count only when they are changed. Each lookup checks them, so that takes no Python loop."""
+
+    def __init__(self) -> None:
+        names = filter(_counts, sorted(_REGISTERED.keys() - set(_RELEVANT)))
+        self.all = [(name, _REGISTERED[name], default(name)) for name in names]
+        """The name, object and default of each."""
+        self._defaults = [usual for _, _, usual in self.all]
+        self._process_getters = [_process_getter(setting) for _, setting, _ in self.all]
+        self._states = [setting for _, setting, _ in self.all if isinstance(setting, private.State)]
+        self._state_defaults = [usual for _, setting, usual in self.all if isinstance(setting, private.State)]
+
+    def are_usual_in_process(self) -> bool:
+        return [*map(operator.call, self._process_getters)] == self._defaults
+
+    def are_usual_in_thread(self) -> bool:
+        return [*map(_value_of, self._states)] == self._state_defaults
+
+
+@functools.lru_cache(maxsize=1)
+def _other_settings(registered: int) -> _OtherSettings:
+    """`registered` is the number of settings, which an import can raise."""
+    return _OtherSettings()
+
+
 _RELEVANT_STATES = [_STATES[name] for name in _RELEVANT]
 
 
 def current() -> Settings:
     """The settings of this thread that can change an executable. `process_wide` has the rest."""
     always = (*zip(_RELEVANT, map(_value_of, _RELEVANT_STATES), strict=True), ("mesh", current_mesh()))
-    reader = _reader(len(_REGISTERED))
-    if [*map(_value_of, reader.states)] == reader.usual_of_states and reader.is_process_as_usual():
+    others = _other_settings(len(_REGISTERED))
+    if others.are_usual_in_thread() and others.are_usual_in_process():
         return always
     changed = (
         (name, value)
-        for name, state, usual in _other_settings(len(_REGISTERED))
+        for name, state, usual in others.all
         if isinstance(state, private.State)
         and isinstance(value := state.value, Hashable)
         and not value == usual == state.get_global()
@@ -170,22 +172,22 @@ def current() -> Settings:
 
 
 def process_wide() -> dict[str, Any]:
-    """What was changed for the whole process, and so applies to any compile that starts now."""
-    if _reader(len(_REGISTERED)).is_process_as_usual():
-        return {}
+    """The settings that were changed for the whole process, and so apply to any compile that starts now."""
     others = _other_settings(len(_REGISTERED))
-    return {name: value for name, setting, usual in others if (value := _process_value(setting)) != usual}
+    if others.are_usual_in_process():
+        return {}
+    return {name: value for name, setting, usual in others.all if (value := _process_getter(setting)()) != usual}
 
 
 def without_known_default() -> dict[str, Any]:
     """The settings that a key takes to be at their default, though another process may have another default."""
     others = _other_settings(len(_REGISTERED))
-    return {name: usual for name, _, usual in others if name not in _declared_defaults()}
+    return {name: usual for name, _, usual in others.all if name not in _declared_defaults()}
 
 
 @functools.cache
 def _only_in_trace_key() -> list[str]:
-    """JAX cannot be asked which settings its dispatcher keys on, so read their definitions."""
+    """The settings that JAX's tracing keys on and its dispatcher does not. Only their definitions say which."""
     statements = re.split(r"\n(?=\w)", _source())
     definitions = (text for text in statements if not re.search("include_in_jit_key=True|_hook=", text))
     names = {name for text in definitions for name, _ in _DEFINITION.findall(text)}
@@ -197,10 +199,10 @@ def ignored_when_warm() -> dict[str, Any]:
     return {name: _STATES[name].value for name in _only_in_trace_key()}
 
 
-def compile_options(*, detailed_logging: bool = False) -> bytes:
+def compile_options() -> bytes:
     """The serialised options that JAX would now give to XLA. They include the `XLA_FLAGS` that are in force."""
     with private.enable_compilation_cache(False):  # Or they would have the path of JAX's own cache.
-        return compiler.get_compile_options(1, 1, detailed_logging=detailed_logging).SerializeAsString()
+        return compiler.get_compile_options(1, 1, detailed_logging=False).SerializeAsString()
 
 
 def read_by_compiler() -> dict[str, Any]:
@@ -215,12 +217,12 @@ def has_started() -> bool:
 
 
 def after_lowering(settings: Settings) -> Settings:
-    """Those that still matter once a program is StableHLO."""
+    """The settings among these that still matter once a program is StableHLO."""
     return tuple((name, value) for name, value in settings if name in _COMPILE_TIME or name in _LATE)
 
 
 def when_calling(settings: Settings) -> Settings:
-    """Those that decide how an executable reads its arguments."""
+    """The settings among these that decide how an executable reads its arguments."""
     return tuple((name, value) for name, value in settings if name == "jax_enable_x64")
 
 
@@ -256,7 +258,7 @@ def current_mesh() -> Any | None:
 
 
 def whole_program() -> dict[str, Any]:
-    """The settings now on that a whole program needs as soon as one of its ops ran under them."""
+    """The settings now in force that a whole program needs as soon as one of its ops ran under them."""
     needed: dict[str, Any] = {"jax_enable_x64": True} if config.enable_x64.value else {}
     if private.concrete_mesh_setting.value is not None and (mesh := current_mesh()) is not None:
         needed["mesh"] = mesh
@@ -288,9 +290,9 @@ def _swap(stack: contextlib.ExitStack, state: Any, value: Any) -> None:
 
 
 def fresh_traces() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Gives a context in which JAX has caches of its own, which start empty and are used nowhere else.
+    """A function that gives a context in which JAX has caches of its own, empty at first and used nowhere else.
 
-    This setting is part of every such cache's key. Clearing the caches would change what the notebook computes.
+    It changes a setting that is in every cache's key. Clearing the caches would change what the notebook computes.
     """
     if private.dispatch_cache_setting is None:
         return functools.partial(config.pgle_profiling_runs, next(_fresh_numbers))
@@ -306,7 +308,7 @@ _work = _Work()
 
 @contextlib.contextmanager
 def own_work() -> Iterator[None]:
-    """What JAX compiles on this thread is the workbench's doing, and none of the user's."""
+    """Mark what JAX compiles on this thread as the workbench's work, and not the user's."""
     was_own, _work.is_own = _work.is_own, True
     try:
         yield
@@ -320,18 +322,18 @@ def is_own_work() -> bool:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For running the user's code again, unseen by any recorder or watch."""
+    """A context for running the user's code again, unseen by any recorder or watch."""
     with jax.core.eval_context(), own_work():
         yield
 
 
 def traceable() -> contextlib.AbstractContextManager[None]:
-    """For tracing the user's function: `disable_jit` would unroll its loops, or refuse its branches."""
+    """A context for tracing the user's function: `disable_jit` would unroll its loops, or refuse its branches."""
     return applied((("jax_disable_jit", False),))
 
 
 @contextlib.contextmanager
 def without_recording() -> Iterator[None]:
-    """For the workbench's own JAX work: unseen by any recorder or transformation, and by debugging aids."""
+    """A context for the workbench's own JAX work, unseen by any recorder, transformation or debugging aid."""
     with unobserved(), applied(tuple(_DEBUGGING.items())), jax.transfer_guard("allow"):
         yield

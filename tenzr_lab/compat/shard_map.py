@@ -12,11 +12,11 @@ import jax
 from tenzr_lab.compat import dispatch, jaxprs, private, sources
 from tenzr_lab.compat.jaxprs import Call
 
-_MAX_STEPS = 10_000
+_MAX_STEPS = 10_000  # Each step keeps its arrays alive. A longer body is left out of the record.
 
 
 class PassingTrace(jax.core.Trace):
-    """Nothing differentiates what it sees, so a function with a custom rule is just called, with this trace current."""
+    """A trace that just calls a function with a custom rule, since nothing differentiates the ops that it sees."""
 
     def _call(self, fun: Any, args: Any) -> Any:
         with private.set_current_trace(self):
@@ -36,7 +36,7 @@ class PassingTrace(jax.core.Trace):
 
 
 class _Listener(PassingTrace):
-    """Stands in front of `shard_map`'s own trace."""
+    """Notes each primitive of a body, and passes it on to `shard_map`'s own trace."""
 
     def __init__(self, parent: Any) -> None:
         super().__init__()
@@ -61,13 +61,13 @@ class _Listener(PassingTrace):
             self.steps.append((call, args, results, sources.current_traceback()))
 
     def __getattr__(self, name: str) -> Any:
-        # A nested `shard_map`, for one.
+        # Any other kind of call, such as a nested `shard_map`, runs but cannot be noted.
         self.is_complete = False
         return getattr(self.parent, name)
 
 
 class ObservedBody:
-    """Pass it to `shard_map` in place of the body."""
+    """Stands in for the body of a `shard_map`, and notes the primitives that it runs."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
         self._body = body
@@ -79,7 +79,7 @@ class ObservedBody:
         return self._result
 
     def staged(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> tuple[Call, list[Any]] | None:
-        """What ran, as one call and its arguments; or None if JAX can run it but not stage it."""
+        """The `shard_map` that ran, as one call and its arguments; or None if JAX can run it but not stage it."""
         if not self._listener.is_complete:
             return None
         seen = [*(arg for _, given, _, _ in self._listener.steps for arg in given), *self._result]

@@ -15,7 +15,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -26,6 +26,8 @@ Traceback = Any
 """XLA's cheap traceback. It holds code objects and no frames, so it keeps no array alive."""
 SourceInfo = Any
 """An op's `name_stack`, and its `traceback` if that is not the stack, as in a backward pass."""
+Span = tuple[int, int, int, int]
+"""The line and column where an expression starts, and where it ends. Columns count bytes, as in `ast`."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -61,17 +63,17 @@ def is_user_file(filename: str) -> bool:
 
 
 def current_traceback() -> Traceback:
-    """Where JAX would say that an op bound now came from."""
+    """The traceback that JAX would give to an op that is bound now."""
     return source_info_util.current().traceback
 
 
 def source_info() -> SourceInfo:
-    """What JAX has been told of the ops bound now. Asking does not walk the stack."""
+    """The name stack, and any traceback, that JAX was given for the ops bound now. This does not walk the stack."""
     return private.source_context.context
 
 
 def stack_traceback() -> Traceback:
-    """The Python stack as it is. Two are equal if they have the same code and offsets, so one can key a memo."""
+    """The Python stack as it is now. Two are equal if they have the same code and offsets, so one can key a memo."""
     return private.Traceback.get_traceback()
 
 
@@ -80,22 +82,63 @@ def stacks_from_here() -> AbstractContextManager[object]:
     return private.TracebackScope() if private.TracebackScope is not None else nullcontext()
 
 
+def frames_of(traceback: Traceback) -> Iterable[tuple[CodeType, int]]:
+    """The code and bytecode offset of each frame of a traceback, innermost first. None has no frames."""
+    return () if traceback is None else zip(*traceback.raw_frames(), strict=True)
+
+
+def line_at(code: CodeType, offset: int) -> int:
+    return private.Traceback.code_addr2line(code, offset)
+
+
+def span_at(code: CodeType, offset: int) -> Span:
+    return tuple(private.Traceback.code_addr2location(code, offset))
+
+
+def position(code: CodeType, offset: int) -> tuple[int, int]:
+    """The line and column at which the expression at a bytecode offset starts."""
+    return span_at(code, offset)[:2]
+
+
 def user_frames(traceback: Traceback, *, inside_trace: bool = False) -> Iterator[tuple[CodeType, int]]:
     """The user's code and line in each frame of a traceback, innermost first.
 
     In 0.7 an equation's traceback goes on past the function being traced, to whichever line first called that.
+    With `inside_trace`, the frames end at that function.
     """
-    if traceback is not None:
-        for code, offset in zip(*traceback.raw_frames(), strict=True):
-            if inside_trace and code.co_name in _TRACING:
-                return
-            if is_user_file(code.co_filename) and not is_timed_statement(code):
-                yield code, private.Traceback.code_addr2line(code, offset)
+    for code, offset in frames_of(traceback):
+        if inside_trace and code.co_name in _TRACING:
+            return
+        if is_user_file(code.co_filename) and not is_timed_statement(code):
+            yield code, line_at(code, offset)
 
 
 def user_calls(traceback: Traceback) -> list[tuple[CodeType, int]]:
-    """The same frames with their bytecode offsets."""
-    return [call for call in zip(*traceback.raw_frames(), strict=True) if is_user_file(call[0].co_filename)]
+    """The code and bytecode offset of each of the user's frames, innermost first."""
+    return [call for call in frames_of(traceback) if is_user_file(call[0].co_filename)]
+
+
+def user_spans(traceback: Traceback) -> Iterator[tuple[CodeType, Span]]:
+    """The expression that each of the user's frames was evaluating, innermost first, within the traced function."""
+    for code, offset in frames_of(traceback):
+        if code.co_name in _TRACING:
+            return
+        if is_user_file(code.co_filename):
+            yield code, span_at(code, offset)
+
+
+def outside_frames(traceback: Traceback, *, inside_trace: bool) -> list[tuple[CodeType, int]]:
+    """The code and bytecode offset of each frame that is not JAX's or the workbench's, from the cell's inwards."""
+    found = []
+    for code, offset in frames_of(traceback):
+        if inside_trace and code.co_name in _TRACING:
+            break
+        if is_top_level(code):
+            found.append((code, offset))
+            break
+        if not is_internal(code.co_filename):
+            found.append((code, offset))
+    return found[::-1]
 
 
 def is_in_tree_map(traceback: Traceback) -> bool:
@@ -120,16 +163,17 @@ def is_timed_statement(code: CodeType) -> bool:
 
 
 def way_into_jax(traceback: Traceback) -> object:
-    """The columns of the user's innermost call, and whether JAX is now in a backward pass."""
+    """A key that tells apart the calls on one line: whether JAX is in a backward pass, and the call's columns."""
     is_backward = False
-    for code, offset in zip(*traceback.raw_frames(), strict=True):
+    for code, offset in frames_of(traceback):
         if is_user_file(code.co_filename):
-            return is_backward, tuple(private.Traceback.code_addr2location(code, offset)[1::2])
+            return is_backward, span_at(code, offset)[1::2]
         is_backward |= "backward_pass" in code.co_name
     return None
 
 
 def is_top_level(code: CodeType) -> bool:
+    """Whether this is the code of a cell or a module, and not of a function."""
     # Old IPythons give each statement of a cell a name of its own.
     return code.co_name.startswith(("<module>", "<cell line"))
 
@@ -137,6 +181,40 @@ def is_top_level(code: CodeType) -> bool:
 def located_at(traceback: Traceback) -> AbstractContextManager[None]:
     """Give the ops bound inside this context the location of an earlier op."""
     return source_info_util.user_context(traceback)
+
+
+class NameStack(NamedTuple):
+    """The named scopes and the transformations that an op was bound inside, outermost first."""
+
+    scopes: tuple[str, ...] = ()
+    """The names given to `jax.named_scope`, which is also how Flax and Equinox mark their modules."""
+    transforms: tuple[str, ...] = ()
+    """`jvp`, `transpose` and `vmap`. An op of a backward pass has `transpose`."""
+
+    def inside(self, outer: "NameStack") -> "NameStack":
+        return NameStack(outer.scopes + self.scopes, outer.transforms + self.transforms)
+
+
+NO_NAMES = NameStack()
+
+
+def name_stack_in(info: SourceInfo) -> NameStack:
+    if not (entries := info.name_stack.stack):
+        return NO_NAMES
+    return NameStack(
+        tuple([entry.name for entry in entries if type(entry) is private.Scope]),
+        tuple([entry.name for entry in entries if type(entry) is private.Transform]),
+    )
+
+
+def name_stack_of(equation: Any) -> NameStack:
+    return name_stack_in(equation.source_info)
+
+
+def named(stack: NameStack) -> AbstractContextManager[object]:
+    """Give the ops bound inside this context the name stack of an earlier op."""
+    entries = (*map(private.Transform, stack.transforms), *map(private.Scope, stack.scopes))
+    return source_info_util.set_name_stack(source_info_util.current_name_stack() + source_info_util.NameStack(entries))
 
 
 CallSite = tuple[tuple[CodeType, int], ...]
@@ -154,13 +232,13 @@ _CONVERSIONS = {
     "tolist": ".tolist()",
     "tobytes": ".tobytes()",
 }
-# Elsewhere JAX reads a value only to take a shortcut, and does without it when tracing.
+# JAX's functions that need an array's value. The others read one only for a shortcut, and do without it when tracing.
 INDEXING = private.frame_names(private.expand_bool_indices, private.check_slice_element)
 _NEEDS_A_VALUE = INDEXING | private.frame_names(private.canonicalize_shape, private.to_static_slice)
 
 
 def stack() -> Iterator[FrameType]:
-    """The frames around the caller's. A caller that held its own frame would keep them all, with their arrays."""
+    """The frames around the caller's, innermost first. A caller that held its own frame would keep all alive."""
     frame = sys._getframe(1).f_back
     while frame is not None:
         yield frame
@@ -169,26 +247,28 @@ def stack() -> Iterator[FrameType]:
 
 @functools.lru_cache(maxsize=4096)
 def is_internal(filename: str) -> bool:
+    """Whether a file is JAX's or the workbench's."""
     return is_jax_file(filename) or is_own_file(filename)
 
 
 Entries = dict[Traceback, list[tuple[int, CallSite]]]
+"""For each stack, the places where it enters JAX: how deep that frame is, and the call site that leads to it."""
 
 
 class CallSites:
-    """Tells where calls into JAX are made, down from one of the frames `roots`.
+    """Finds where the code below the frames `roots` calls into JAX.
 
-    It notes in `entries` what it has found of each stack. That holds for any later run whose roots are at that place.
+    It keeps its findings on each stack in `entries`. A later run can reuse them if its roots are at the same place.
     """
 
     def __init__(self, roots: Iterable[FrameType], entries: Entries) -> None:
         self.roots, self._entries = set(roots), entries
 
     def new(self, now: Traceback) -> tuple[CallSite | None, CallSite]:
-        """If no op has come from the current call into JAX yet, where that call was made. `now` is the stack.
+        """The site of the call into JAX that is in progress, or None if an op has come from that call before.
 
-        For the first op under a transformation, that is the call of the transformed function. The second site goes on
-        from there to the innermost call.
+        `now` is the current stack. For the first op under a transformation, the site is the call of the transformed
+        function. The second result is the site of the innermost new call.
 
         A frame cannot be told from the next call's by its `id`, and holding on to it would keep its arrays alive. So
         the frames through which JAX was entered get a mark, in a flag that only a line-by-line debugger reads.
@@ -199,13 +279,14 @@ class CallSites:
         innermost: CallSite = ()
         for depth, origin in entries:
             if (entry := sys._getframe(depth)).f_trace_lines:
-                entry.f_trace_lines, outermost, innermost = False, origin, innermost or origin
+                entry.f_trace_lines = False
+                outermost, innermost = origin, innermost or origin
             elif outermost is None:
                 break
         return outermost, innermost
 
     def _find_entries(self) -> list[tuple[int, CallSite]]:
-        """Innermost first, how far above `new` each frame is through which JAX was entered, and where from."""
+        """For each frame through which JAX was entered, innermost first: its distance from `new`, and its call site."""
         path: list[tuple[CodeType, int]] = []
         depths, was_internal = [], False
         frame: FrameType | None = sys._getframe(1)
@@ -214,14 +295,15 @@ class CallSites:
             if was_internal and not is_inside:
                 depths.append(len(path))
             path.append((code, frame.f_lasti))
-            frame, was_internal = None if frame in self.roots else frame.f_back, is_inside
+            was_internal = is_inside
+            frame = None if frame in self.roots else frame.f_back
         while path and is_own_file(path[-1][0].co_filename):
             path.pop()
         return [(depth - 1, tuple(path[: depth - 1 : -1])) for depth in depths]
 
 
 def refused_read() -> str | None:
-    """How the user's code is reading an array's value, if `jax.jit` would refuse that. It allows `print`."""
+    """How the user's code is now reading an array's value, such as `float()`; None if `jax.jit` would allow that."""
     inside = []
     for frame in stack():
         if not is_internal(frame.f_code.co_filename):
@@ -240,7 +322,7 @@ def refused_read() -> str | None:
 
 
 def _would_catch(frame: FrameType) -> bool:
-    """As `jnp.roll` does, which asks for a value only to take a shortcut."""
+    """Whether a frame would catch the error for a tracer. `jnp.roll` does: it wants a value only for a shortcut."""
     code = frame.f_code
     if not any(name in code.co_names for name in ("TypeError", "ConcretizationTypeError")):
         return False
@@ -248,16 +330,15 @@ def _would_catch(frame: FrameType) -> bool:
 
 
 def never_returned(computed_at: Traceback, frame: FrameType) -> bool:
-    """Whether the library call that computed a result is only now returning, and takes it along as a local."""
-    steps = list(zip(*computed_at.raw_frames(), strict=True))
+    """Whether a result is dying as a local of the library call that computed it, which `frame` is still making."""
     return any(
         code is frame.f_code and offset == frame.f_lasti and not is_user_file(callee.co_filename)
-        for (callee, _), (code, offset) in itertools.pairwise(steps)
+        for (callee, _), (code, offset) in itertools.pairwise(frames_of(computed_at))
     )
 
 
 def is_library_at_work(frame: FrameType | None) -> bool:
-    """Whether JAX, or a library built on it, is behind what this frame does."""
+    """Whether JAX, or a library built on it, is running this frame or one of its callers."""
     while frame is not None:
         file = frame.f_code.co_filename
         if not is_user_file(file):

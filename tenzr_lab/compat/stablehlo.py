@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import deserialize_portable_artifact, ir
-from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
 from tenzr_lab.compat.arrays import Aval
@@ -32,7 +31,7 @@ _DTYPES = (
 
 
 def _location_test(subclass: str, method: str) -> Callable[[Any], bool]:
-    """Newer bindings have a class for each kind of location, and older ones a method."""
+    """A test for one kind of location. Newer bindings have a class for each kind, and older ones a method."""
     kind = getattr(ir, subclass, None)
     return getattr(ir.Location, method) if kind is None else lambda location: isinstance(location, kind)
 
@@ -42,8 +41,10 @@ _IS_CALL, _IS_FUSED = _location_test("CallSiteLoc", "is_a_callsite"), _location_
 
 
 class Parsed(NamedTuple):
+    """A module that was given as text or bytecode, once it is checked."""
+
     text: str
-    """As MLIR prints it, with no locations."""
+    """The module as MLIR prints it, with no locations."""
     inputs: tuple[Aval, ...]
     outputs: tuple[Aval, ...]
     lines: list[int | None]
@@ -77,7 +78,7 @@ class Statement(NamedTuple):
     """One op of a module."""
 
     name: str
-    """With its dialect, as in `stablehlo.add`."""
+    """The op's name with its dialect, as in `stablehlo.add`."""
     symbol: str
     """The name of the function that it defines or calls, or a custom call's target; otherwise empty."""
     operands: tuple[Operand, ...]
@@ -133,7 +134,7 @@ def device_count(module: Any) -> int:
 
 
 def parse(source: str | bytes, *, for_calling: bool) -> Parsed:
-    """Text, MLIR bytecode, or the portable bytecode of `jax.export`. Only `for_calling` are its types read."""
+    """Check text, MLIR bytecode, or the portable bytecode of `jax.export`. With `for_calling`, read its types too."""
     with mlir.make_ir_context():
         module = _module(source)
         if not for_calling:
@@ -146,12 +147,11 @@ def parse(source: str | bytes, *, for_calling: bool) -> Parsed:
             raise InvalidProgramError(f"the module has {clip(found, 200)}; call the one to run @main")
         if "private" in str(functions["main"].sym_visibility):
             raise InvalidProgramError("@main is private; make it public")
-        main, dtypes = (
-            functions["main"].type,
-            {_spelling(name): np.dtype(getattr(jnp, name)) for name in _DTYPES.split()},
-        )
-        inputs = tuple(_aval(kind, f"input {index}", dtypes) for index, kind in enumerate(main.inputs))
-        outputs = tuple(_aval(kind, f"output {index}", dtypes) for index, kind in enumerate(main.results))
+        main = functions["main"].type
+        dtypes = [np.dtype(getattr(jnp, name)) for name in _DTYPES.split()]
+        by_spelling = {str(mlir.dtype_to_ir_type(dtype)): dtype for dtype in dtypes}
+        inputs = tuple(_aval(kind, f"input {index}", by_spelling) for index, kind in enumerate(main.inputs))
+        outputs = tuple(_aval(kind, f"output {index}", by_spelling) for index, kind in enumerate(main.results))
         attributes, text = functions["main"].attributes, str(module)
         constants = sum("jax.const" in each for each in attributes["arg_attrs"]) if "arg_attrs" in attributes else 0
         lines = [
@@ -175,16 +175,13 @@ def _module(source: str | bytes) -> Any:
 
 
 def _complaint(source: str | bytes, place: re.Match[str] | None, message: str) -> str:
+    """The message for a module that MLIR refuses, with a pointer to the place if that is known."""
     lines = source.split("\n") if isinstance(source, str) else []
     if place is None or not 0 < int(place[1]) <= len(lines):
         return f"the StableHLO is not valid: {clip(message, 500)}"
     line, column = int(place[1]), int(place[2])
     pointer = f"\n{lines[line - 1]}\n{'^':>{column}}" if len(lines[line - 1]) <= 200 else ""
     return f"the StableHLO is not valid at line {line}, column {column}: {clip(message, 500)}{pointer}"
-
-
-def _spelling(dtype: str) -> str:
-    return str(mlir.dtype_to_ir_type(np.dtype(getattr(jnp, dtype))))
 
 
 def _aval(kind: Any, what: str, dtypes: dict[str, np.dtype]) -> Aval:
@@ -254,103 +251,3 @@ def _place(location: Any, is_wanted: Callable[[str], bool]) -> str:
         return f"{file}:{location.start_line}" if is_wanted(file := location.filename) else ""
     parts = location.locations if _IS_FUSED(location) else ()
     return next(filter(None, (_place(part, is_wanted) for part in parts)), "")
-
-
-def without_shardings(text: str) -> str:
-    """A module for one device, without the annotations that only XLA reads."""
-    text = re.sub(r"(?m)^ *sdy\.mesh .*$", "", text)
-    same = r"stablehlo.reshape \1 : (\2) -> \2"
-    text = re.sub(r"(?m)sdy\.sharding_constraint (%\S+) <.*> : (tensor<.*>)$", same, text)
-    text = re.sub(r"(?m)stablehlo\.custom_call @Sharding\((%[^)]+)\).* -> (tensor<.*>)$", same, text)
-    return re.sub(r"(, )?sdy\.sharding = #sdy\.sharding<[^>]*>(?(1)|(?:, )?)", "", text)
-
-
-def without_fma(text: str) -> str:
-    """`fma` is new, and JAX's random normals use it. The product is now rounded."""
-    return re.sub(
-        r"(?m)%([\w.]+) = stablehlo\.fma (%\S+), (%\S+), (%\S+) : (tensor<\S+>)( loc\(.*\))?$",
-        r"%product_\1 = stablehlo.multiply \2, \3 : \5\6 %\1 = stablehlo.add %product_\1, \4 : \5\6",
-        text,
-    )
-
-
-def with_bounds_checks(text: str) -> str:
-    """A gather must clamp its indices, and a scatter drop what is outside. IREE would touch other memory.
-
-    The old line numbers are the locations of the new text's ops.
-    """
-    if "stablehlo.gather" not in text and "stablehlo.scatter" not in text:
-        return text
-    with mlir.make_ir_context():
-        module, found = ir.Module.parse(text), []
-
-        def collect(op: Any) -> Any:
-            found.extend([op] * (op.name in ("stablehlo.gather", "stablehlo.scatter")))
-            return ir.WalkResult.ADVANCE
-
-        module.operation.walk(collect)
-        for op in found:
-            with ir.InsertionPoint(op), op.location:
-                (_clamp if op.name == "stablehlo.gather" else _divert)(op)
-        return module.operation.get_asm(enable_debug_info=True)
-
-
-def _clamp(gather: Any) -> None:
-    dims = hlo.GatherDimensionNumbers(gather.attributes["dimension_numbers"])
-    shape, sizes = _shape_of(gather.operands[0]), list(ir.DenseI64ArrayAttr(gather.attributes["slice_sizes"]))
-    indices, like = _indices(gather.operands[1], dims.index_vector_dim)
-    last = [shape[axis] - sizes[axis] for axis in dims.start_index_map]
-    gather.operands[1] = hlo.clamp(like([0] * len(last)), indices, like(last))
-
-
-def _divert(scatter: Any) -> None:
-    """Pad the operands, send each window that would not fit to the padding, and cut that off again."""
-    dims, count = hlo.ScatterDimensionNumbers(scatter.attributes["scatter_dimension_numbers"]), len(scatter.results)
-    shape, updates, axes = (
-        _shape_of(scatter.operands[0]),
-        _shape_of(scatter.operands[-1]),
-        dims.scattered_dims_to_operand_dims,
-    )
-    widths, thin = (
-        (updates[axis] for axis in dims.update_window_dims),
-        (*dims.inserted_window_dims, *dims.input_batching_dims),
-    )
-    window = [1 if axis in thin else next(widths) for axis in range(len(shape))]
-    indices, like = _indices(scatter.operands[count], dims.index_vector_dim)
-    fits = hlo.compare(
-        hlo.clamp(like([0] * len(axes)), indices, like([shape[a] - window[a] for a in axes])),
-        indices,
-        hlo.ComparisonDirectionAttr.get("EQ"),
-    )
-    scatter.operands[count] = hlo.select(fits, indices, like([shape[axis] for axis in axes]))
-    for name in ("indices_are_sorted", "unique_indices"):
-        scatter.attributes[name] = ir.BoolAttr.get(False)
-    zeros, ones = mlir.dense_int_array([0] * len(shape)), mlir.dense_int_array([1] * len(shape))
-    padding = mlir.dense_int_array([window[axis] * (axis in axes) for axis in range(len(shape))])
-    for index, result in enumerate(scatter.results):
-        zero = hlo.convert(ir.RankedTensorType.get([], ir.ShapedType(result.type).element_type), _constant(0, "i4"))
-        scatter.operands[index] = padded = hlo.pad(scatter.operands[index], zero, zeros, padding, zeros)
-        result.set_type(padded.type)
-        cut = hlo.slice(result, zeros, mlir.dense_int_array(shape), ones)
-        cut.owner.move_after(scatter)
-        result.replace_all_uses_except(cut, cut.owner.operation)
-
-
-def _indices(indices: Any, vector_axis: int) -> tuple[Any, Any]:
-    """The indices in a type that holds any size, and a function from one index vector to an array like them."""
-    shape, dtype = _shape_of(indices), "i4" if str(indices.type).endswith(("xi32>", "<i32>")) else "i8"
-    kind = ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(np.dtype(dtype)))
-    axes = [vector_axis] if vector_axis < len(shape) else []
-
-    def like(vector: list[int]) -> Any:
-        return hlo.broadcast_in_dim(kind, _constant(vector if axes else vector[0], dtype), mlir.dense_int_array(axes))
-
-    return hlo.convert(kind, indices), like
-
-
-def _constant(value: Any, dtype: str) -> Any:
-    return hlo.constant(ir.DenseElementsAttr.get(np.array(value, dtype)))
-
-
-def _shape_of(value: Any) -> list[int]:
-    return ir.ShapedType(value.type).shape

@@ -43,7 +43,7 @@ def compile_for(devices: list[Any], text: str, options: Mapping[str, Any]) -> di
             executable = client.compile(text.encode(), listed, settings)
     try:
         memory, modules = executable.get_compiled_memory_stats(), executable.hlo_modules()
-    except RuntimeError:  # jaxlib 0.7 tells nothing of such an executable.
+    except RuntimeError:  # jaxlib 0.7 gives neither for such an executable.
         return {"shardings": []}
     sides = (executable.get_parameter_shardings(), executable.get_output_shardings()) if len(devices) > 1 else ()
     return {
@@ -54,6 +54,7 @@ def compile_for(devices: list[Any], text: str, options: Mapping[str, Any]) -> di
 
 
 def _are_free(main: Any, name: str, types: Any) -> list[bool]:
+    """For each input or output of `@main`, whether the partitioner may choose its sharding."""
     if name not in main.attributes:
         return [True] * len(types)
     # A question mark stands for an axis that is left open.

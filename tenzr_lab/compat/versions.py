@@ -13,7 +13,7 @@ TESTED = f"'jax<{NEWEST_TESTED[0]}.{NEWEST_TESTED[1] + 1}'"
 
 
 def warn(message: str) -> None:
-    """Say something about this JAX. Where warnings are errors it is printed, since the user's code can go on."""
+    """Warn about this JAX. Where warnings are errors the message is printed, since the user's code can go on."""
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     except RuntimeWarning:

@@ -1,4 +1,4 @@
-"""The `Compiler` and `Job` protocols, `Executable`, and one module per compiler."""
+"""The interface of a compiler (`Compiler` and `Job`), `Executable`, and one module per compiler."""
 
 import difflib
 
@@ -6,8 +6,8 @@ import jax
 
 from tenzr_lab.compat import settings
 from tenzr_lab.compilers import cards, iree, pjrt
+from tenzr_lab.compilers.job import Compiler
 from tenzr_lab.compilers.pjrt import Xla
-from tenzr_lab.compilers.protocol import Compiler
 from tenzr_lab.errors import CompileError
 
 NAMES = ("xla", "plugin", "iree")
@@ -15,7 +15,7 @@ _XLA = Xla()
 
 
 def usual_spelling(spec: str) -> str:
-    """`xla` for ` XLA`. A plugin's path keeps its letter case."""
+    """A compiler's name in lower case and without spaces, as `xla` for ` XLA`. A plugin's path keeps its case."""
     name, colon, path = str(spec).partition(":")
     return name.strip().lower() + colon + path.strip()
 

@@ -11,12 +11,13 @@ from tenzr_lab import compilers
 from tenzr_lab.compat import pjrt
 from tenzr_lab.compilers import module, target
 from tenzr_lab.compilers.cards import target_named
-from tenzr_lab.compilers.job import FLAGS, MODULE, SCRIPT
 from tenzr_lab.compilers.pjrt import REFUSALS, REFUSED, PjrtJob
+from tenzr_lab.compilers.reproducer import FLAGS, MODULE, SCRIPT
 from tenzr_lab.errors import TenzrError
 
 
 def main() -> str | None:
+    """Compile the module, and return why that failed, or None."""
     parser = argparse.ArgumentParser(prog="python -m tenzr_lab.compilers", description=__doc__)
     parser.add_argument("compiler", help="xla, plugin:PATH, or a target as in xla:a100")
     parser.add_argument("folder", type=Path, help=f"has {MODULE} and {FLAGS}")

@@ -15,7 +15,7 @@ class Bridge:
 
     put: Callable[[np.ndarray], Any]
     execute: Callable[[list[Any]], Sequence[Any]]
-    """Returns when the results are ready."""
+    """Runs on arrays that are in the runtime, and returns when the results are ready."""
     get: Callable[[Any], np.ndarray]
     inputs: Sequence[arrays.Aval]
     outputs: Sequence[arrays.Aval]
@@ -35,6 +35,7 @@ class Bridge:
 
 
 def _as(array: np.ndarray, aval: arrays.Aval) -> np.ndarray:
+    """A contiguous copy of an array, with the dtype of `aval`."""
     # A key's dtype is none of NumPy's, and its integers are right as they are.
     return np.array(array, aval.dtype if isinstance(aval.dtype, np.dtype) else None, order="C")
 
@@ -46,6 +47,7 @@ def host_constants(constants: Sequence[Any]) -> list[np.ndarray]:
 def dump(
     code: Callable[[], bytes], constants: Sequence[np.ndarray], **header: Any
 ) -> tuple[dict[str, Any], list[bytes]]:
+    """The header and bytes for `Compiled.dump`. `code` serialises the executable."""
     try:
         blob = code()
     except RuntimeError as error:

@@ -77,20 +77,21 @@ def cards() -> dict[str, Card]:
 
 
 def target_named(text: str) -> Target:
-    """From `a100` or `a100x8`, also as in `8 × A100`, `Tesla T4` or `A100-SXM4-40GB`.
+    """The target with a name such as `a100` or `a100x8`, or `8 × A100`, `Tesla T4` or `A100-SXM4-40GB`.
 
     Raises:
         CompileError: there is no such target.
     """
     word = re.sub(r"[\s_-]", "", re.sub("[×*]", "x", text.lower()))
     match = _NAME.fullmatch(word)
-    name = "" if match is None else f"{match[2]}-{match[3]}gb" if match[3] else match[2]
+    count_before, model, gigabytes, count_after = match.groups() if match else ("", "", "", "")
+    name = f"{model}-{gigabytes}gb" if gigabytes else model
     name = _ALIASES.get(name, name)
-    if match is None or name not in cards() or (match[1] and match[4]):
+    if name not in cards() or (count_before and count_after):
         close = difflib.get_close_matches(word, [*cards(), *HERE], n=1, cutoff=0.75) if word != "gpu" else []
         choices = f"the targets are {', '.join([*cards(), 'cpu'])}, and several cards as in a100x8"
         advice = f"did you mean {close[0]}? " + choices.capitalize() if close and word != "tpu" else choices
         raise CompileError(f"there is no target {text!r}; {advice}")
-    if not 1 <= (count := int((match[1] or match[4] or "1")[:9])) <= MAX_CARDS:
+    if not 1 <= (count := int((count_before or count_after or "1")[:9])) <= MAX_CARDS:
         raise CompileError(f"a target has from 1 to {MAX_CARDS:,} cards, got {text!r}")
     return Target(cards()[name], count)

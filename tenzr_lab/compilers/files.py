@@ -1,4 +1,4 @@
-"""The files of an XLA dump that tell of memory and machine code, kept compressed and bounded in size."""
+"""The files of an XLA dump that describe memory and machine code, kept compressed and bounded in size."""
 
 import dataclasses
 import re
@@ -10,9 +10,9 @@ LLVM_OPTION = "xla_dump_emitter_re"
 LLVM_ONLY = "^(llvm|ptx)"
 """A newer XLA dumps its code only if that option asks. Unanchored, it gets every pass of `triton-to-llvm` too."""
 MAX_BYTES = 128 * 2**20
-"""Of one dump, before compression, which leaves about a tenth."""
+"""The most bytes that are kept of one dump, counted before compression, which leaves about a tenth."""
 _MODULE = re.compile(r"module_([0-9]+)\.[^.]*\.(.*)")
-# What is kept, by the end of its name. If the dump is too large, the last kinds are the ones to go.
+# The files that are kept, by the ends of their names. If the dump is too large, the last kinds go first.
 _KINDS = (
     "buffer-assignment.txt",
     "live-range.txt",
@@ -36,16 +36,16 @@ class DumpFiles:
     """The files that did not fit in `MAX_BYTES`."""
 
     def ending(self, suffix: str) -> dict[str, bytes]:
-        """The files whose names end so, such as `.ptx`."""
+        """The files whose names have this suffix, such as `.ptx`."""
         return {name: zlib.decompress(data) for name, data in self.compressed.items() if name.endswith(suffix)}
 
     def text(self, suffix: str) -> str:
-        """The file whose name ends so, such as `buffer-assignment.txt`; empty if there is none."""
+        """The text of the file with this suffix, such as `buffer-assignment.txt`; empty if there is none."""
         return next(iter(self.ending(suffix).values()), b"").decode(errors="replace")
 
 
 def read(folder: Path, hlo: str, max_bytes: int = MAX_BYTES) -> DumpFiles | None:
-    """None if the compiler dumped none of the files."""
+    """The files worth keeping from a dump's folder; None if it has none of them."""
     named = [(int(match[1]), match[2], path) for path in folder.iterdir() if (match := _MODULE.fullmatch(path.name))]
     named = [(number, name if "." in name else f"module.{name}", path) for number, name, path in named]
     # A GPU's autotuner compiles small modules of its own along the way, which get later numbers.

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from tenzr_lab.compat import arrays, stablehlo
-from tenzr_lab.compilers import bridge, job
-from tenzr_lab.compilers.job import BaseJob, crash, run_child
-from tenzr_lab.compilers.protocol import Compiled, Costs
+from tenzr_lab.compat import arrays, rewrites
+from tenzr_lab.compilers import bridge, children, reproducer
+from tenzr_lab.compilers.executable import Compiled
+from tenzr_lab.compilers.job import Job
 from tenzr_lab.errors import CompileError, TenzrError, UnsupportedDTypeError, UnsupportedOpError
 from tenzr_lab.program.program import Program
 from tenzr_lab.units import clip
@@ -74,10 +74,10 @@ def _revision() -> str:
     return f"iree-base-compiler {found[0]}, iree-base-runtime {found[-1]}" if len(found) > 1 else ""
 
 
-class IreeJob(BaseJob):
+class IreeJob(Job):
     def _dumped_text(self) -> str:
         text = self.module.text
-        return text if self.module.devices > 1 else stablehlo.with_bounds_checks(stablehlo.without_shardings(text))
+        return text if self.module.devices > 1 else rewrites.with_bounds_checks(rewrites.without_shardings(text))
 
     def _arguments(self, folder: Path) -> list[str]:
         from iree.compiler.tools.binaries import find_tool
@@ -86,7 +86,7 @@ class IreeJob(BaseJob):
             f"--{name}={str(v).lower() if type(v) is bool else v}" for name, v in (_FLAGS | {**self.flags}).items()
         )
         tool = os.path.normpath(find_tool("iree-compile"))
-        return [tool, str(folder / job.MODULE), *flags, "-o", str(folder / "module.vmfb")]
+        return [tool, str(folder / reproducer.MODULE), *flags, "-o", str(folder / "module.vmfb")]
 
     def _compile(self) -> Compiled:
         module = self.module
@@ -101,11 +101,12 @@ class IreeJob(BaseJob):
         self.refuse_what_needs_jax()
         start = time.perf_counter()
         with tempfile.TemporaryDirectory(prefix="tenzr-iree-") as name:
-            job.write_inputs(folder := Path(name), self._dumped_text(), self.flags)
-            status, said = run_child(self._arguments(folder), {**os.environ, "TMPDIR": name})
-            self.diagnostics += [said.replace(f"{name}{os.sep}", "")] if said else []
+            reproducer.write_inputs(folder := Path(name), self._dumped_text(), self.flags)
+            status, said = children.run(self._arguments(folder), {**os.environ, "TMPDIR": name})
+            if said := said.replace(f"{name}{os.sep}", ""):
+                self.diagnostics.append(said)
             if status:
-                raise self._refusal(status, self.diagnostics[-1] if said else "")
+                raise self._refusal(status, said)
             code = (folder / "module.vmfb").read_bytes()
         if found := self.find(r"(?m)^.*@main\(.*[<x](u?i[24])>"):
             raise UnsupportedDTypeError(f"iree cannot take or return arrays of {found[0][1]}; widen them to 8 bits")
@@ -120,19 +121,17 @@ class IreeJob(BaseJob):
             close = re.search(r"Did you mean '--([^'=]*)", said)
             return CompileError(f"iree has no option {unknown[1]}" + (f"; did you mean {close[1]}?" if close else ""))
         if (symbol := re.search(r"undefined symbol: (\w+)", said)) and "f64" in self.module.text:
-            on_f64 = r"(?:stablehlo|chlo)\.({})\b.*f64"
-            found = self.find(on_f64.format(_LIBM.get(symbol[1], symbol[1]))) or self.find(
-                on_f64.format("(?!const)\\w+")
-            )
+            on_f64, op_name = r"(?:stablehlo|chlo)\.({})\b.*f64", _LIBM.get(symbol[1], symbol[1])
+            found = self.find(on_f64.format(op_name)) or self.find(on_f64.format(r"(?!const)\w+"))
             what = f"{found[0][1]} on f64{self.at(found[1])}" if found else f"{symbol[1]} on f64"
             return UnsupportedDTypeError(f"iree cannot compute {what}; cast to float32, or use xla")
-        if error := re.search(rf"(?m)^(?:{re.escape(job.MODULE)}|-):([0-9]+):[0-9]+: error: (.*)", said):
+        if error := re.search(rf"(?m)^(?:{re.escape(reproducer.MODULE)}|-):([0-9]+):[0-9]+: error: (.*)", said):
             line, why = int(error[1]), clip(error[2].partition(": %")[0], 200)
             text = [*self.module.text.splitlines(), ""][min(line, self.module.text.count("\n") + 1) - 1]
             op = re.search(r"\b(?:stablehlo|chlo|sdy)\.\w+(?: @\w+)?", text)
             if op is not None or "unsupported" in why.lower():
                 return self.unsupported(op[0] if op else "the program", line, why)
-        ending = f"crashed ({crash(status)})" if crash(status) else "could not compile the program"
+        ending = f"crashed ({how})" if (how := children.crash(status)) else "could not compile the program"
         return CompileError(f"iree {ending}: {clip(said, 1000)}")
 
 
@@ -153,10 +152,8 @@ def _wrap(
     import iree.runtime
 
     config, lock = _config(), threading.Lock()
-    context, module = (
-        iree.runtime.SystemContext(config=config),
-        iree.runtime.VmModule.copy_buffer(config.vm_instance, code),
-    )
+    context = iree.runtime.SystemContext(config=config)
+    module = iree.runtime.VmModule.copy_buffer(config.vm_instance, code)
     context.add_vm_module(module)
     main = context.modules[module.name]["main"]
 
@@ -169,4 +166,4 @@ def _wrap(
     runner = bridge.Bridge(put, execute, lambda result: np.array(result.to_host()), inputs, outputs, constants)
     dump = functools.partial(bridge.dump, lambda: code, constants, seconds=seconds)
     nbytes = len(code) + sum(constant.nbytes for constant in constants)
-    return Compiled(runner.run, lambda: "", dump, Costs(), seconds, nbytes, "cpu", runner.resident)
+    return Compiled(runner.run, lambda: "", dump, None, seconds, nbytes, "cpu", runner.resident)

@@ -1,34 +1,26 @@
-"""What all compilers' jobs share: checking flags, parsing, and leaving a reproducer when they fail."""
+"""The interface of a compiler: a `Compiler` starts a `Job` for each module, which leaves a reproducer on failure."""
 
 import abc
 import contextlib
-import json
-import os
-import platform
+import dataclasses
 import re
-import shlex
-import shutil
-import signal
-import subprocess
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
-import jax
-
-from tenzr_lab.compat.versions import JAXLIB
-from tenzr_lab.compilers import module
+from tenzr_lab.compilers import module, reproducer
+from tenzr_lab.compilers.executable import Compiled
 from tenzr_lab.compilers.files import DumpFiles
-from tenzr_lab.compilers.module import Module
-from tenzr_lab.compilers.protocol import Compiled, Compiler, CompilerOptions
+from tenzr_lab.compilers.module import Module, module_of
 from tenzr_lab.errors import CompileError, TenzrError, UnsupportedOpError
-from tenzr_lab.program.ir import digest
+from tenzr_lab.program.program import Program
 from tenzr_lab.units import clip
+
+CompilerOptions = Mapping[str, bool | int | float | str]
 
 
 def checked(options: object) -> dict[str, bool | int | float | str]:
-    """Raises `CompileError` for a name or a value that no compiler could take."""
+    """The options without any leading `--`. Raises `CompileError` for a name or value that no compiler could take."""
     if not isinstance(options, Mapping):
         raise CompileError(f"options must be a dict of names and values, got {type(options).__name__}")
     for name, value in options.items():
@@ -49,11 +41,14 @@ def typed(text: str) -> bool | int | float | str:
     return text
 
 
-class BaseJob(abc.ABC):
-    def __init__(self, compiler: Compiler) -> None:
+class Job(abc.ABC):
+    """One compile. Each compiler adds the compile itself, and the command that repeats it."""
+
+    def __init__(self, compiler: "Compiler") -> None:
         self.compiler = compiler
         self.flags: CompilerOptions = {}
         self.diagnostics: list[str] = []
+        """The compiler's messages so far."""
         self._module: Module | None = None
 
     @abc.abstractmethod
@@ -64,6 +59,7 @@ class BaseJob(abc.ABC):
         """The command that compiles what was dumped in `folder`."""
 
     def _dumped_text(self) -> str:
+        """The module's text as this compiler's command takes it."""
         return self.module.text
 
     @property
@@ -76,6 +72,7 @@ class BaseJob(abc.ABC):
         self.flags = {**self.flags, **checked(options)}
 
     def parse(self, source: str | bytes | Module) -> Module:
+        """Take the module to compile: StableHLO as text or bytecode, or one that is parsed already."""
         try:
             self._module = source if isinstance(source, Module) else module.parse(source)
         except TenzrError as error:
@@ -84,6 +81,7 @@ class BaseJob(abc.ABC):
         return self._module
 
     def compile(self) -> Compiled:
+        """Compile the module. On failure, write a reproducer and raise a `TenzrError` with its `dump` and `command`."""
         try:
             return self._compile()
         except TenzrError as error:
@@ -96,22 +94,28 @@ class BaseJob(abc.ABC):
             raise
 
     def passes(self) -> list[tuple[str, str]]:
+        """Compile, and return the module as it arrived and after each pass, with the pass's name."""
         raise CompileError(f"{self.compiler.name} does not show its passes; use the compiler xla")
 
     def files(self) -> DumpFiles | None:
+        """Compile, and return what XLA dumps of memory and machine code. None if the compiler is not XLA."""
         return None
 
     def dump(self) -> Path:
-        return write_reproducer(self.compiler, self._dumped_text(), self.flags, self.diagnostics, self._arguments)
+        """Write a reproducer, and return its folder."""
+        about = {"compiler": self.compiler.name, "revision": self.compiler.revision()}
+        return reproducer.write(about, self._dumped_text(), self.flags, self.diagnostics, self._arguments)
 
     def command_line(self) -> str:
-        return command_line(self._arguments(self.dump()))
+        """A shell command that repeats the compile, on the dumped module."""
+        return reproducer.command_line(self._arguments(self.dump()))
 
     def unsupported(self, op: str, line: int, why: str) -> UnsupportedOpError:
-        """`line` is one of the module's text."""
+        """The error for an op that cannot be compiled, at this line of the module's text."""
         return UnsupportedOpError(f"{self.compiler.name} cannot compile {op}{self.at(line)}: {why}")
 
     def at(self, line: int) -> str:
+        """The user's line behind a line of the module's text, in brackets; empty if that is not known."""
         return f" ({clip(where, 120)})" if (where := self.module.where(line)) else ""
 
     def find(self, pattern: str) -> tuple[re.Match[str], int] | None:
@@ -120,110 +124,50 @@ class BaseJob(abc.ABC):
         return match and (match, self.module.text.count("\n", 0, match.start()) + 1)
 
     def refuse_what_needs_jax(self) -> None:
-        """For a module that will run without JAX's help."""
+        """Raise `UnsupportedOpError` if the module has a callback, which would crash without JAX's help."""
         if found := self.find(r"@(xla_(?:ffi_)?(?:partitioned_)?python\w*callback\w*)"):
             raise self.unsupported(f"the callback {found[0][1]}", found[1], "only JAX itself can call back to Python")
 
 
-def child_environment() -> dict[str, str]:
-    """The child must find this very package, and leave an accelerator's memory to its parent."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+class Compiler(Protocol):
+    """Turns StableHLO into something that runs."""
+
+    name: str
+    platform: str | None
+    """The platform that JAX lowers a program for, such as `cuda`; None for its own backend."""
+
+    def revision(self) -> str:
+        """Everything about the compiler and its client that could change an executable."""
+
+    def devices(self) -> list[str]:
+        """The kind of each device that it can run on."""
+
+    def start(self) -> Job:
+        """A new job."""
+
+    def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
+        """Load what `Compiled.dump` wrote for this program. The caller has checked that the bytes are intact."""
 
 
-def run_child(
-    arguments: Sequence[str], environment: Mapping[str, str], seconds: float | None = None
-) -> tuple[int, str]:
-    """Its exit status and errors. Ctrl-C, which goes to a whole process group, must not look like a crash."""
-    done = subprocess.run(
-        arguments, input=b"", env=environment, capture_output=True, check=False, start_new_session=True, timeout=seconds
-    )
-    return done.returncode, done.stderr.decode(errors="replace").strip()
+@dataclasses.dataclass(frozen=True)
+class CompilerChoice:
+    """A compiler, and the options to give it."""
 
+    compiler: Compiler
+    options: CompilerOptions
 
-def crash(status: int) -> str | None:
-    """What killed a child process, if it did not end by itself."""
-    if status < 0:
-        return signal.Signals(-status).name
-    return f"status {status}" if status > 2 else None
+    @property
+    def label(self) -> tuple[str, str]:
+        """The `compiler` and `options` of its rows in a timing table."""
+        return self.compiler.name, " ".join(f"{name}={value}" for name, value in sorted(self.options.items()))
 
+    def start(self, program: Program) -> tuple[Job, Module]:
+        """A job that has the options and the program's module. It leaves the cache and its counters alone."""
+        job = self.compiler.start()
+        job.set_flags(self.options)
+        return job, job.parse(module_of(program, self.compiler.platform))
 
-MODULE, FLAGS, SCRIPT = "module.mlir", "flags.json", "reproduce.py"
-_KEPT = 20
-_NAME = re.compile(r"tenzr-[0-9a-f]{16}")
-
-
-def reproducer_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tenzr-lab" / "dumps"
-    return Path(os.path.expanduser(os.environ.get("TENZR_DUMP_DIR") or default)).absolute()
-
-
-def write_reproducer(
-    compiler: Compiler,
-    text: str,
-    flags: CompilerOptions,
-    diagnostics: Sequence[str],
-    arguments: Callable[[Path], list[str]],
-) -> Path:
-    """The same compile always goes to the same folder. Only the latest folders are kept."""
-    folder = reproducer_root() / f"tenzr-{digest(compiler.revision(), text, json.dumps(flags))[:16]}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)  # A module holds the user's constants.
-    write_inputs(folder, text, flags)
-    files = {
-        "versions.json": json.dumps(_versions(compiler), indent=2),
-        "diagnostics.txt": "\n".join(diagnostics),
-        "reproduce.sh": f"#!/bin/sh\n{shlex.join(arguments(folder))}",
-        SCRIPT: _script(arguments(folder), folder),
-    }
-    for name, content in files.items():
-        (folder / name).write_text(content.rstrip("\n") + "\n", encoding="utf-8", errors="replace")
-    os.utime(folder)
-    ours = [path for path in folder.parent.iterdir() if _NAME.fullmatch(path.name) and path != folder]
-    for old in sorted(ours, key=os.path.getmtime, reverse=True)[_KEPT - 1 :]:
-        shutil.rmtree(old, ignore_errors=True)
-    return folder
-
-
-def command_line(arguments: Sequence[str], *, for_windows: bool = os.name == "nt") -> str:
-    """The command, quoted for this system's shell."""
-    if not for_windows:
-        return shlex.join(arguments)
-    words = (subprocess.list2cmdline([argument]) for argument in arguments)
-    # `list2cmdline` quotes for the program, and leaves bare the characters that are special to cmd.exe.
-    return " ".join(f'"{word}"' if word[0] != '"' and re.search(r"[&|<>^()]", word) else word for word in words)
-
-
-def _script(arguments: Sequence[str], folder: Path) -> str:
-    """A Python script that runs the command. It needs no shell, and still works once the folder is moved."""
-
-    def expression(argument: str) -> str:
-        if argument == sys.executable:
-            return "sys.executable"
-        if Path(argument).is_relative_to(folder):
-            return f"folder / {str(Path(argument).relative_to(folder))!r}"
-        return ascii(argument)
-
-    lines = "".join(f"    {expression(argument)},\n" for argument in arguments)
-    return (
-        '"""Compiles the module in this folder again."""\n\n'
-        "import subprocess\nimport sys\nfrom pathlib import Path\n\n"
-        f"folder = Path(__file__).resolve().parent\ncommand = [\n{lines}]\nsys.exit(subprocess.call(command))"
-    )
-
-
-def write_inputs(folder: Path, text: str, flags: CompilerOptions) -> None:
-    (folder / MODULE).write_text(text, encoding="utf-8")
-    (folder / FLAGS).write_text(json.dumps(flags, indent=2) + "\n", encoding="utf-8")
-
-
-def _versions(compiler: Compiler) -> dict[str, str]:
-    return {
-        "compiler": compiler.name,
-        "revision": compiler.revision(),
-        "jax": jax.__version__,
-        "jaxlib": JAXLIB,
-        "tenzr-lab": next((found.version for found in metadata.distributions(name="tenzr-lab")), "unknown"),
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
-    }
+    def compile(self, program: Program) -> tuple[Module, Compiled]:
+        """Compile outside the cache."""
+        job, module = self.start(program)
+        return module, job.compile()

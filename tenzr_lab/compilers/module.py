@@ -27,15 +27,15 @@ class Module:
     inputs: Sequence[arrays.Aval]
     outputs: Sequence[arrays.Aval]
     where: Callable[[int], str]
-    """From the number of a line of `text` to the user's line, such as `line 3: y = f(x)`; empty if unknown."""
+    """Gives the user's line for a line number of `text`, such as `line 3: y = f(x)`; empty if unknown."""
     devices: int
     constant_inputs: int = 0
     """How many of a handwritten module's inputs are large constants, which jax 0.12 passes before the others."""
     lowered: jax.stages.Lowered | None = None
-    """None for a handwritten module."""
+    """JAX's own form of the module; None for a handwritten one."""
     trace_seconds: float = 0.0
     seconds: float = 0.0
-    """For tracing and lowering together."""
+    """The time that tracing and lowering took together."""
     sites: Callable[[], Sites] = lambda: Sites((), (), (), ())
 
     @property
@@ -48,7 +48,10 @@ class Module:
 
 
 def parse(source: str | bytes, *, for_calling: bool = True) -> Module:
-    """Raises `InvalidProgramError`, `NonStaticShapeError`, `UnsupportedDTypeError` or `LimitError`."""
+    """Check StableHLO that is given as text or bytecode.
+
+    Raises `InvalidProgramError`, `NonStaticShapeError`, `UnsupportedDTypeError` or `LimitError`.
+    """
     if len(source) > _MAX_BYTES:
         raise LimitError("the StableHLO is over the limit of 256 MB; pass large constants as inputs")
     text, inputs, outputs, lines, devices, constants = stablehlo.parse(source, for_calling=for_calling)
@@ -82,14 +85,14 @@ def handwritten(source: str | bytes) -> Handwritten:
 
 
 def module_of(program: Program, platform: str | None = None) -> Module:
-    """Raises `InvalidProgramError` if JAX cannot lower the program. `platform` is a compiler's."""
+    """Lower a program for a compiler's `platform`. Raises `InvalidProgramError` if JAX cannot lower it."""
     if isinstance(program, Handwritten):
         return program.module
     return of_lowering(program, lower(program, platform))
 
 
 def of_lowering(program: Program, lowering: Lowering, *, is_direct: bool = False) -> Module:
-    """`is_direct` says that the program is one call, and that the module is that of the function called."""
+    """The module of a lowered program. With `is_direct`, the program is one call, and JAX lowered its function."""
     lowered, trace_seconds, seconds = lowering
     text = lowered.as_text()
     found = functools.cache(lambda: sites.of_lowering(program.ops, lowered, text, is_direct=is_direct))
@@ -103,7 +106,7 @@ def of_lowering(program: Program, lowering: Lowering, *, is_direct: bool = False
 
 
 def _source(functions: Mapping[str, stablehlo.Statement], index: int, locator: Locator) -> Source | None:
-    """The source of the op on a line. One without any, as in a function of JAX's own, takes that of its caller."""
+    """The source of the op on a line. An op without one, as in a function of JAX's own, takes that of its caller."""
     statements = [(name, each) for name, f in functions.items() for block in f.blocks for each in block.walk()]
     around = [(name, statement) for name, statement in statements if index in statement.lines]
     for _, statement in reversed(around):

@@ -17,13 +17,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_lab.compat import arrays, assignment, pjrt, serialise, settings, stablehlo
-from tenzr_lab.compat.pjrt import client_revision, devices_of, executable_bytes
+from tenzr_lab.compat import arrays, assignment, pjrt, rewrites, serialise, settings
 from tenzr_lab.compat.versions import JAXLIB
-from tenzr_lab.compilers import bridge, files, job
+from tenzr_lab.compilers import bridge, children, files, job, reproducer
+from tenzr_lab.compilers.executable import Compiled
 from tenzr_lab.compilers.files import DumpFiles
-from tenzr_lab.compilers.job import BaseJob, crash, run_child
-from tenzr_lab.compilers.protocol import Compiled, Compiler, CompilerOptions, Costs
+from tenzr_lab.compilers.job import Compiler, CompilerOptions, Job
 from tenzr_lab.errors import CompileError, InvalidProgramError, PluginError, TenzrError, UnsupportedOpError, first_line
 from tenzr_lab.program.program import Program
 from tenzr_lab.units import clip
@@ -32,12 +31,12 @@ _DUMP = re.compile(r"\.[0-9]{4}\.(.*?)\.after_(.*?)(?:\.before_.*)?\.txt$")
 _NO_HANDLER = re.compile(r"(?:No FFI handler registered for|custom call (?:target|to)) '?(\w+)", re.IGNORECASE)
 REFUSALS = (RuntimeError, ValueError, TypeError)
 REFUSED = "The compiler refused it: "
+"""A child process writes this before the compiler's error, so that its parent can tell that from a failure to start."""
 TRIAL_VARIABLE = "TENZR_OPTION_TRIAL"
-_option_names = functools.cache(pjrt.xla_option_names)
 
 
-class PjrtJob(BaseJob):
-    """`spec` is what `compilers.find` takes for this compiler."""
+class PjrtJob(Job):
+    """One compile with a PJRT client. `spec` names the compiler for a child process, as `compilers.find` takes it."""
 
     def __init__(self, compiler: Compiler, client: pjrt.Client, spec: str) -> None:
         super().__init__(compiler)
@@ -49,16 +48,15 @@ class PjrtJob(BaseJob):
         return self.compile_here(self.flags)
 
     def compile_here(self, flags: CompilerOptions) -> Compiled:
-        """With no guard against an abort."""
+        """Compile without first trying the flags in a child process, so an abort ends this process."""
         module = self.module
         self.refuse_what_needs_jax()
         start = time.perf_counter()
         with self.explaining():
             loaded = self.compile_text(flags)
         seconds = time.perf_counter() - start
-        costs = Costs(working_memory=working_memory(loaded))
         constants = bridge.host_constants(module.constants)
-        return wrap(loaded, module.inputs, module.outputs, constants, costs, seconds)
+        return _wrap(loaded, module.inputs, module.outputs, constants, _working_memory(loaded), seconds)
 
     def compile_text(self, flags: CompilerOptions) -> pjrt.Loaded:
         text = self.module.located_text()
@@ -67,7 +65,7 @@ class PjrtJob(BaseJob):
         except RuntimeError as error:
             if "vhlo.fma" not in str(error):
                 raise
-        return pjrt.compile_text(self.client, stablehlo.without_fma(text), self.module.devices, flags)
+        return pjrt.compile_text(self.client, rewrites.without_fma(text), self.module.devices, flags)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -90,18 +88,17 @@ class PjrtJob(BaseJob):
         return CompileError(f"{self.compiler.name} could not compile the program: {clip(message, 2000)}")
 
     def _try_in_a_child(self) -> None:
-        """Some valid options make XLA abort its process, or corrupt it on the way to an error."""
+        """Compile in a child process first. Some valid options make XLA abort, or corrupt its process."""
         if os.environ.get(TRIAL_VARIABLE, "").strip().lower() in ("off", "0", "false", "no"):
             return
         with tempfile.TemporaryDirectory(prefix="tenzr-trial-") as name:
-            job.write_inputs(Path(name), self.module.text, self.flags)
+            reproducer.write_inputs(Path(name), self.module.text, self.flags)
             arguments = [*self._arguments(Path(name)), f"--trial={self.client.platform}"]
-            status, said = run_child(arguments, job.child_environment())
-        if (how := crash(status)) is not None:
+            status, said = children.run(arguments, children.environment())
+        why = children.last_words(said)
+        if (how := children.crash(status)) is not None:
             self.diagnostics.append(said)
-            raise CompileError(
-                f"{self.compiler.name} aborted ({how}) in a trial with these options: {last_words(said)}"
-            )
+            raise CompileError(f"{self.compiler.name} aborted ({how}) in a trial with these options: {why}")
         if message := said.partition(REFUSED)[2]:
             # A custom call's handler may have been registered in this process only.
             if not _NO_HANDLER.search(message):
@@ -109,7 +106,7 @@ class PjrtJob(BaseJob):
         elif status != 0:
             self.diagnostics.append(said)
             raise CompileError(
-                f"the options could not be tried in a second process: {last_words(said)}. Some options abort XLA; "
+                f"the options could not be tried in a second process: {why}. Some options abort XLA; "
                 f"to take that risk in this process, set {TRIAL_VARIABLE}=off"
             )
 
@@ -131,11 +128,13 @@ class PjrtJob(BaseJob):
             return files.read(Path(folder), self.compile_here(flags).optimised_text())
 
 
-def last_words(said: str) -> str:
-    """Why a child process ended, from what it wrote to its standard error."""
-    fatal = re.search(r"(?m)^F[0-9]{4} [^\]]*\] (.*)", said)
-    lines = [line for line in said.splitlines() if not re.match(r"[IW][0-9]{4} |WARNING: All log|\s|$", line)]
-    return clip(fatal[1] if fatal else lines[-1] if lines else "it said nothing", 300)
+@functools.cache
+def _option_names() -> list[str]:
+    """The names of XLA's options. It lists them only when asked for help, and then ends its process."""
+    environment = {**children.environment(), "XLA_FLAGS": "--help", "JAX_PLATFORMS": "cpu"}
+    code = "from tenzr_lab.compat import pjrt; pjrt.forbid_core_dumps(); pjrt.jax_client()"
+    _, said = children.run([sys.executable, "-c", code], environment)
+    return re.findall(r"--(xla_\w+)=", said)
 
 
 def _pass_name(pipeline: str, name: str) -> str:
@@ -143,21 +142,25 @@ def _pass_name(pipeline: str, name: str) -> str:
     return f"before {pipeline}" if name == "pipeline-start" else name
 
 
-def load(client: pjrt.Client, header: dict[str, Any], blobs: Sequence[bytes], program: Program) -> Compiled:
-    inputs, outputs = program.types
-    constants, costs = bridge.load_constants(header, blobs), Costs(**header["costs"])
-    return wrap(pjrt.deserialise(client, blobs[0]), inputs, outputs, constants, costs, header["seconds"])
+def _figures(memory: int | None, seconds: float) -> dict[str, Any]:
+    """The working memory and the compile time, as a cache file's header has them. Nothing reads the traffic."""
+    return {"costs": {"traffic_before": None, "traffic_after": None, "working_memory": memory}, "seconds": seconds}
 
 
-def wrap(
+def _load(client: pjrt.Client, header: dict[str, Any], blobs: Sequence[bytes], program: Program) -> Compiled:
+    loaded, constants = pjrt.deserialise(client, blobs[0]), bridge.load_constants(header, blobs)
+    return _wrap(loaded, *program.types, constants, header["costs"]["working_memory"], header["seconds"])
+
+
+def _wrap(
     loaded: pjrt.Loaded,
     inputs: Sequence[arrays.Aval],
     outputs: Sequence[arrays.Aval],
     constants: Sequence[np.ndarray],
-    costs: Costs,
+    memory: int | None,
     seconds: float,
 ) -> Compiled:
-    """An executable for one device."""
+    """A PJRT executable for one device, as a `Compiled`. With a plugin's client, arrays go by way of the host."""
     device = loaded.local_devices()[0]
 
     def put(array: Any) -> Any:
@@ -170,20 +173,21 @@ def wrap(
 
     def dump() -> tuple[dict[str, Any], list[bytes]]:
         code = functools.partial(loaded.client.serialize_executable, loaded)
-        return bridge.dump(code, constants, costs=dataclasses.asdict(costs), seconds=seconds)
+        return bridge.dump(code, constants, **_figures(memory, seconds))
 
     text = functools.cache(lambda: pjrt.optimised_text(loaded))
     nbytes = pjrt.code_bytes(loaded) + sum(constant.nbytes for constant in constants)
     if loaded.client is pjrt.jax_client():
         read = functools.partial(assignment.from_executable, loaded)
-        return Compiled(run_in_jax, text, dump, costs, seconds, nbytes, device.device_kind, allocations=read)
+        return Compiled(run_in_jax, text, dump, memory, seconds, nbytes, device.device_kind, allocations=read)
     way = bridge.Bridge(
         put, lambda placed: jax.block_until_ready(loaded.execute(placed)), np.array, inputs, outputs, constants
     )
-    return Compiled(way.run, text, dump, costs, seconds, nbytes, device.device_kind, way.resident)
+    return Compiled(way.run, text, dump, memory, seconds, nbytes, device.device_kind, way.resident)
 
 
-def working_memory(loaded: pjrt.Loaded) -> int | None:
+def _working_memory(loaded: pjrt.Loaded) -> int | None:
+    """The bytes of an executable's outputs and temporary buffers; None if its client does not give them."""
     try:
         memory = loaded.get_compiled_memory_stats()
     except RuntimeError:
@@ -196,7 +200,7 @@ class Xla:
     platform: str | None = None
 
     def revision(self) -> str:
-        return f"jax {jax.__version__}, {client_revision()}"
+        return f"jax {jax.__version__}, {pjrt.client_revision()}"
 
     def devices(self) -> list[str]:
         return [device.device_kind for device in jax.devices()]
@@ -207,10 +211,9 @@ class Xla:
     def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
         pjrt.prepare_for(stablehlo)
         if "host_constants" in header:
-            return load(pjrt.jax_client(), header, blobs, program)
-        inputs, outputs = program.types
-        compiled = serialise.load(header, blobs, inputs, outputs)
-        return _wrap_stage(compiled, Costs(**header["costs"]), header["seconds"], sum(map(len, blobs)))
+            return _load(pjrt.jax_client(), header, blobs, program)
+        compiled = serialise.load(header, blobs, *program.types)
+        return _wrap_stage(compiled, header["costs"]["working_memory"], header["seconds"], sum(map(len, blobs)))
 
 
 class XlaJob(PjrtJob):
@@ -228,22 +231,23 @@ class XlaJob(PjrtJob):
 
 
 def of_stage(compiled: jax.stages.Compiled, seconds: float) -> Compiled:
-    """What JAX compiled, in so many seconds."""
-    costs = Costs(working_memory=working_memory(compiled.runtime_executable()))
-    return _wrap_stage(compiled, costs, seconds, executable_bytes(compiled))
+    """An executable that JAX compiled in this many seconds, as a `Compiled`."""
+    return _wrap_stage(
+        compiled, _working_memory(compiled.runtime_executable()), seconds, pjrt.executable_bytes(compiled)
+    )
 
 
-def _wrap_stage(compiled: Any, costs: Costs, seconds: float, nbytes: int) -> Compiled:
+def _wrap_stage(compiled: Any, memory: int | None, seconds: float, nbytes: int) -> Compiled:
     def dump() -> tuple[dict[str, Any], list[bytes]]:
         header, blobs = serialise.dump(compiled)
-        return {**header, "costs": dataclasses.asdict(costs), "seconds": seconds}, blobs
+        return header | _figures(memory, seconds), blobs
 
     def shardings() -> tuple[Sequence[Any], Sequence[Any]]:
         return compiled.input_shardings[0], compiled.output_shardings
 
-    text, devices = functools.cache(lambda: compiled.as_text() or ""), devices_of(compiled)
+    text, devices = functools.cache(lambda: compiled.as_text() or ""), pjrt.devices_of(compiled)
     read = functools.partial(assignment.from_executable, compiled.runtime_executable())
-    alone = Compiled(compiled, text, dump, costs, seconds, nbytes, devices[0].device_kind, allocations=read)
+    alone = Compiled(compiled, text, dump, memory, seconds, nbytes, devices[0].device_kind, allocations=read)
     if len(devices) == 1:
         return alone
     return dataclasses.replace(alone, device=f"{len(devices)} × {alone.device}", shardings=shardings)
@@ -253,11 +257,12 @@ PLUGIN_VARIABLE = "TENZR_PJRT_PLUGIN"
 
 
 class Plugin:
+    """A PJRT plugin, with a client of its own. `query` has the client's options, as in `a=1&b=true`."""
+
     name = "plugin"
     platform: str | None = None
 
     def __init__(self, path: str, query: str) -> None:
-        """`query` has the client's options, as in `a=1&b=true`."""
         options = {name.strip(): job.typed(value.strip()) for name, value in re.findall(r"([^&=]+)=([^&]*)", query)}
         try:
             self._client = pjrt.plugin_client(path, options)
@@ -282,7 +287,7 @@ class Plugin:
         return PluginJob(self, self._client, f"plugin:{self._path}")
 
     def load(self, header: dict[str, Any], blobs: Sequence[bytes], program: Program, stablehlo: str) -> Compiled:
-        return load(self._client, header, blobs, program)
+        return _load(self._client, header, blobs, program)
 
 
 class PluginJob(PjrtJob):
@@ -292,8 +297,8 @@ class PluginJob(PjrtJob):
         return super().compile_here(flags)
 
 
-_loaded: dict[tuple[str, str], Plugin] = {}
-_lock = threading.Lock()
+_load_plugin = functools.cache(Plugin)
+_lock = threading.Lock()  # Two threads must not load one plugin at once.
 
 
 def find_plugin(path: str | None) -> Plugin:
@@ -312,6 +317,4 @@ def find_plugin(path: str | None) -> Plugin:
         source = "" if path else f", which {PLUGIN_VARIABLE} names,"
         raise PluginError(f"the file {given}{source} does not exist; give the path of the plugin's shared library")
     with _lock:
-        if (key := (os.path.realpath(expanded), query)) not in _loaded:
-            _loaded[key] = Plugin(*key)
-        return _loaded[key]
+        return _load_plugin(os.path.realpath(expanded), query)

@@ -18,17 +18,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from tenzr_lab.compat import assignment, settings, topology
 from tenzr_lab.compat.versions import JAXLIB
-from tenzr_lab.compilers import cards, files, job, module, toolchain
+from tenzr_lab.compilers import cards, children, files, module, reproducer, toolchain
 from tenzr_lab.compilers.cards import Target
+from tenzr_lab.compilers.executable import Compiled
 from tenzr_lab.compilers.files import DumpFiles
-from tenzr_lab.compilers.pjrt import REFUSALS, REFUSED, PjrtJob, last_words
-from tenzr_lab.compilers.protocol import Compiled, CompilerOptions, Costs
+from tenzr_lab.compilers.job import CompilerOptions
+from tenzr_lab.compilers.pjrt import REFUSALS, REFUSED, PjrtJob
 from tenzr_lab.errors import CompileError, ExecuteError, LimitError, PluginError
 from tenzr_lab.program.ir import digest
 from tenzr_lab.program.program import Program
 
 PREFIX = "xla:"
-_MAX_SECONDS = 1800
+_MAX_SECONDS = 1800  # Nobody may be waiting for the child any more, so one that hangs must be stopped.
 _TRITON = "xla_gpu_enable_triton_gemm"
 _RESULT, _SETTINGS, _DUMP = "result.json", "settings.json", "dump"
 NO_CUDNN = (
@@ -43,7 +44,7 @@ def lacks_cudnn(error: BaseException) -> bool:
 
 
 class TargetCompiler:
-    """Raises `PluginError` if the toolchain is not installed."""
+    """The compiler for one target. Making it raises `PluginError` if the toolchain is not installed."""
 
     platform: str | None = "cuda"
 
@@ -89,7 +90,7 @@ class TargetJob(PjrtJob):
         self.refuse_what_needs_jax()
         with tempfile.TemporaryDirectory(prefix="tenzr-target-") as name:
             folder = Path(name)
-            job.write_inputs(folder, parsed.located_text(), flags)
+            reproducer.write_inputs(folder, parsed.located_text(), flags)
             late = settings.after_lowering(settings.current())
             plain = {name: value for name, value in late if isinstance(value, (bool, int, float, str))}
             (folder / _SETTINGS).write_text(json.dumps(plain), encoding="utf-8")
@@ -110,11 +111,11 @@ class TargetJob(PjrtJob):
         return _compiled(target, result, dumped)
 
     def _run_child(self, folder: Path) -> None:
-        environment = {**job.child_environment(), "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        environment = {**children.environment(), "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
         # While XLA dumps passes, it takes stack traces. Where `llvm-symbolizer` is installed, each costs seconds.
         environment["LLVM_DISABLE_SYMBOLIZATION"] = "1"
         try:
-            status, said = job.run_child([*self._arguments(folder), "--keep"], environment, _MAX_SECONDS)
+            status, said = children.run([*self._arguments(folder), "--keep"], environment, _MAX_SECONDS)
         except subprocess.TimeoutExpired:
             limit = f"{_MAX_SECONDS // 60} minutes"
             raise LimitError(f"the compile for {self._target.name} was stopped after {limit}") from None
@@ -123,10 +124,11 @@ class TargetJob(PjrtJob):
         if message := said.partition(REFUSED)[2]:
             raise self._refusal(message)
         self.diagnostics.append(said)
-        if (how := job.crash(status)) is not None:
-            raise CompileError(f"the compiler for {self._target.name} crashed ({how}): {last_words(said)}")
+        why = children.last_words(said)
+        if (how := children.crash(status)) is not None:
+            raise CompileError(f"the compiler for {self._target.name} crashed ({how}): {why}")
         raise PluginError(
-            f"the compiler for {self._target.name} could not start: {last_words(said)}. "
+            f"the compiler for {self._target.name} could not start: {why}. "
             f"If it is damaged, delete {toolchain.folder()} and run %tenzr targets install"
         )
 
@@ -141,7 +143,7 @@ class _Sharding:
 
     spec: str
     tiles: Sequence[int]
-    """Into how many parts each axis is cut. Any further axes count copies."""
+    """The number of parts that each axis is cut into. Any further entries count copies."""
     devices: Sequence[int]
 
     @property
@@ -185,7 +187,7 @@ def _compiled(target: Target, result: dict[str, Any], dumped: DumpFiles) -> Comp
         run,
         lambda: dumped.hlo,
         dump,
-        Costs(working_memory=result["working_memory"]),
+        result["working_memory"],
         result["seconds"],
         len(dumped.hlo) + sum(map(len, dumped.compressed.values())),
         target.card.title if used == 1 else f"{used} × {target.card.title}",
@@ -197,13 +199,16 @@ def _compiled(target: Target, result: dict[str, Any], dumped: DumpFiles) -> Comp
 
 
 def compile_folder(compiler: TargetCompiler, folder: Path, *, keep: bool) -> str | None:
-    """The child's side. With `keep`, the result and XLA's dump stay in the folder. Returns why it was refused."""
-    found, text = compiler.toolchain, (folder / job.MODULE).read_text(encoding="utf-8")
+    """Compile the module in a folder, and return why the compiler refused it, or None. This runs in the child.
+
+    With `keep`, the result and XLA's dump stay in the folder.
+    """
+    found, text = compiler.toolchain, (folder / reproducer.MODULE).read_text(encoding="utf-8")
     # The GPU's libraries are not installed, so XLA must accept calls to functions that nobody has registered.
     flags: dict[str, Any] = {"xla_gpu_mock_custom_calls": True}
     if found.cuda is not None:
         flags["xla_gpu_cuda_data_dir"] = str(found.cuda)
-    flags |= json.loads((folder / job.FLAGS).read_text(encoding="utf-8"))
+    flags |= json.loads((folder / reproducer.FLAGS).read_text(encoding="utf-8"))
     if keep:
         (folder / _DUMP).mkdir()
         flags |= {"xla_dump_to": str(folder / _DUMP), files.LLVM_OPTION: files.LLVM_ONLY}
@@ -218,13 +223,14 @@ def compile_folder(compiler: TargetCompiler, folder: Path, *, keep: bool) -> str
         return f"{REFUSED}{error}"
     if keep:
         result["seconds"] = time.perf_counter() - start
-        result = result if "hlo" in result else result | _from_dump(folder / _DUMP)
+        if "hlo" not in result:
+            result |= _from_dump(folder / _DUMP)
         (folder / _RESULT).write_text(json.dumps(result), encoding="utf-8")
     return None
 
 
 def _from_dump(dump: Path) -> dict[str, Any]:
-    """What an old jaxlib cannot ask the executable."""
+    """The HLO and the working memory, read from the dump, since an old jaxlib cannot ask the executable."""
     hlo, buffers = (
         next(dump.glob(f"*after_optimizations{ending}.txt")).read_text(encoding="utf-8")
         for ending in ("", "-buffer-assignment")
@@ -236,7 +242,10 @@ def _from_dump(dump: Path) -> dict[str, Any]:
 def _compile_for(
     devices: list[Any], text: str, flags: dict[str, Any], dump: Path, *, fell_back: bool = False
 ) -> dict[str, Any]:
-    """Older plugins lack one option, and must be told not to autotune. Some products have no generated kernel."""
+    """Compile, and try again with other flags after an error that those can avoid.
+
+    Older plugins lack one option, and must be told not to autotune. Some matrix products have no generated kernel.
+    """
     try:
         return topology.compile_for(devices, text, flags) | {"fell_back": fell_back}
     except RuntimeError as error:

@@ -1,6 +1,6 @@
 """Finding and installing what compiles for a GPU: JAX's CUDA plugin, and NVIDIA's `ptxas` and `libdevice`.
 
-They go in a folder of ours. Where JAX can find the plugin and there is no GPU, it prints a traceback at every start.
+They go in a separate folder. If JAX can find the plugin and there is no GPU, it prints a traceback at every start.
 """
 
 import dataclasses
@@ -35,13 +35,13 @@ class Toolchain:
 
 
 def folder() -> Path:
-    """Where the wheels for this jaxlib go."""
+    """The folder that the wheels for this jaxlib are installed in."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tenzr-lab" / "targets"
     return Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or default)).absolute() / f"jaxlib-{JAXLIB}"
 
 
 def find() -> Toolchain:
-    """Ours if it was installed, or else the one that JAX itself uses. Nothing is loaded, and nothing is fetched.
+    """The toolchain in `folder()`, or else the one that JAX itself uses. Nothing is loaded, and nothing is fetched.
 
     Raises:
         PluginError: there is none. The message says how to get one.
@@ -56,6 +56,8 @@ def find() -> Toolchain:
 
 
 def _among(paths: Iterable[str]) -> Toolchain | None:
+    """The toolchain whose wheels are in these folders, if there is one."""
+
     def wheel(*names: str) -> metadata.Distribution | None:
         return next((found for name in names for found in metadata.distributions(name=name, path=[*paths])), None)
 
@@ -119,6 +121,8 @@ def _installer() -> tuple[str, list[str]]:
 
 
 def _fetch(tool: str, command: list[str], wheels: list[str]) -> None:
+    """Run the installer. If it fails, the error names the newest JAX with a plugin, where that can be found."""
+
     def run(*more: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
             [*command, *more], input="", capture_output=True, text=True, errors="replace", check=False

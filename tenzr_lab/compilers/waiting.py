@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
-_SECONDS_AT_EXIT = 1.0
+_SECONDS_AT_EXIT = 1.0  # Long enough for a small compile to end. Python's exit waits this long twice at most.
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _lock = threading.Lock()
 
@@ -48,6 +48,7 @@ def _settle(future: Future[T], work: Callable[[], T]) -> None:
 
 
 def result_of(future: Future[T]) -> T:
+    """The result of a future. Ctrl-C can end the wait."""
     wait_for(future, time.perf_counter(), None)
     return future.result()
 
@@ -63,6 +64,7 @@ def wait_for(future: Future[Any], start: float, budget: float | None) -> bool:
 
 
 def _still_running(seconds: float) -> list[threading.Thread]:
+    """Wait this long for the compiling threads, and return those that have not ended."""
     with _lock:
         threads = [thread for thread in _threads if thread.is_alive()]
     deadline = time.monotonic() + seconds

@@ -13,7 +13,7 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab import compilers
-from tenzr_lab.compilers.job import command_line
+from tenzr_lab.compilers.reproducer import command_line
 from tests.support.shell import kinds
 
 ADD = """\
