@@ -8,12 +8,12 @@ import enum
 import linecache
 import math
 import re
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tenzr_lab import memos
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.notes import Note, Wording
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Value, type_text
@@ -34,20 +34,23 @@ _ADDS_AN_AXIS = re.compile(
 
 
 class Origin(enum.IntEnum):
-    """What gave an array its shape. Where several arrays make one, the highest origin stays."""
+    """The source of an array's shape. A result takes the highest origin among its operands."""
 
     UNKNOWN = 0
     ADDED = 1
     """The code added an axis of length 1, or kept one on purpose."""
     LAYER = 2
+    """A matrix product or a convolution gave the shape, as for a model's output."""
 
 
 class Meeting(NamedTuple):
+    """An op at which a column meets a vector."""
+
     types: tuple[str, ...]
-    """Those of the column, the vector and the result."""
+    """The types of the column, the vector and the result."""
     source: Source | None
     tracebacks: tuple[sources.Traceback, ...]
-    """That of the op, and then those of the calls around it."""
+    """The op's traceback, and then those of the calls around it."""
     is_sure: bool
 
 
@@ -55,16 +58,14 @@ _Mark = Origin | Meeting
 """A `Meeting` marks a square that gets the note if it is summed whole."""
 _Found = tuple[list[_Mark], list[Meeting]]
 
-_of_bodies: weakref.WeakKeyDictionary[Body, dict[object, _Found]] = weakref.WeakKeyDictionary()
-
 
 def meetings(ops: Sequence[Op], columns: Mapping[Value, Origin]) -> list[Meeting]:
-    """The accidents among some ops. `columns` has the origin of each input that is a column."""
+    """The meetings among some ops that look accidental. `columns` has the origin of each input that is a column."""
     return _follow(ops, dict(columns.items()), 0)
 
 
 def notes(met: Sequence[Meeting], file: str) -> list[Note]:
-    """They point at lines of `file`."""
+    """A note for each line that has a meeting. The notes point at lines of `file`."""
     found: dict[Source | None, Note] = {}
     for (column, row, result), source, tracebacks, is_sure in met:
         texts = (linecache.getline(code.co_filename, n) for each in tracebacks for code, n in sources.user_frames(each))
@@ -72,13 +73,13 @@ def notes(met: Sequence[Meeting], file: str) -> list[Note]:
             continue
         line = next(filter(None, (line_in(traceback, file) for traceback in tracebacks)), None)
         where = "" if source is None or source.file == file else f"in {source}, "
-        note = _BROADCAST.at(line, source.text if source else None, where=where, column=column, row=row, result=result)
-        found[source] = note
+        text = None if source is None else source.text
+        found[source] = _BROADCAST.at(line, text, where=where, column=column, row=row, result=result)
     return list(found.values())[:_MAX_NOTES]
 
 
 def origin_of(data: Any) -> Origin:
-    """That of a column which earlier code made, going by its line or by what it is a view of."""
+    """The origin of a column that earlier code made, going by its line or by the array that it is a view of."""
     if isinstance(data, np.ndarray):
         return Origin.UNKNOWN if getattr(data.base, "shape", data.shape) == data.shape else Origin.ADDED
     is_known = arrays.is_device_array(data) and not data.is_deleted()
@@ -88,7 +89,7 @@ def origin_of(data: Any) -> Origin:
 
 
 def _follow(ops: Sequence[Op], marks: dict[Atom, _Mark], mapped: int) -> list[Meeting]:
-    """The accidents among these ops, whose results are added to `marks`. `mapped` counts the `vmap`s around them."""
+    """Find the accidental meetings, and add each result to `marks`. `mapped` counts the `vmap`s around the ops."""
     found: list[Meeting] = []
     makers: dict[Atom, Op] = {}
     for op in ops:
@@ -123,9 +124,15 @@ def _follow(ops: Sequence[Op], marks: dict[Atom, _Mark], mapped: int) -> list[Me
     return found
 
 
+@memos.by_identity
+def _found_in(body: Body) -> dict[object, _Found]:
+    """The table of the answers of `_of_body`. A warm function has the same body each time, and so is read once."""
+    return {}
+
+
 def _of_body(body: Body, given: Sequence[_Mark], mapped: int) -> _Found:
-    """A body takes the last operands of its op. A warm function has the same body each time, and is read once."""
-    known, key = _of_bodies.setdefault(body, {}), (mapped, *given)
+    """The marks of a body's results, and the meetings inside it. A body takes the last operands of its op."""
+    known, key = _found_in(body), (mapped, *given)
     if key not in known:
         marks: dict[Atom, _Mark] = dict(zip(reversed(body.inputs), reversed(given), strict=False))
         found = list(dict.fromkeys(_follow(body.ops, marks, mapped)))
@@ -138,7 +145,7 @@ def _called_by(op: Op, meeting: Meeting) -> Meeting:
 
 
 def _mark(op: Op, given: Sequence[_Mark]) -> _Mark:
-    """That of the results of an op that has no body."""
+    """The mark for the results of an op that has no body."""
     shape, name = _shape(op.outputs[0]), op.name
     if name in _LAYERS:  # In `A @ v[:, None]`, the axis is the user's, and may still have been forgotten.
         return Origin.UNKNOWN if given[1] is Origin.ADDED and is_column(op.inputs[1].aval) else Origin.LAYER
@@ -187,7 +194,7 @@ def _caller(op: Op) -> object:
 
 
 def _base(atom: Atom, makers: Mapping[Atom, Op]) -> Atom:
-    """The array that this one is only another form of."""
+    """The array from which `atom` was made by reshapes and other views of the same size."""
     while atom in makers and math.prod(_shape(makers[atom].inputs[0])) == math.prod(_shape(atom)):
         atom = makers[atom].inputs[0]
     return atom

@@ -1,20 +1,18 @@
 """Turning a tape's entries into ops and programs, or taking those of the last run if its entries were the same."""
 
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import cachetools
-
+from tenzr_lab import memos
 from tenzr_lab.compat import arrays, bodies, describe, jaxprs, sources
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.program.builder import Builder, Number
-from tenzr_lab.program.ir import Atom, Body, Constant, Op, Value, bodies_in, count_ops
+from tenzr_lab.program.ir import Atom, Constant, Op, Step, Value, count_ops
 from tenzr_lab.program.source import Place
 
-_MAX_CELLS = 8
-_MAX_STACKS = 5000  # Code that calls `exec` or reloads a module has new ones on each run.
+_MAX_STACKS = 5000  # Code that calls `exec` or reloads a module has new stacks on each run, which would pile up.
 _Made = TypeVar("_Made")
 
 
@@ -35,11 +33,11 @@ class Entry(NamedTuple):
     operands: tuple[Operand, ...]
     first: int
     stop: int
-    """Its results have the numbers from `first` up to `stop`."""
+    """The call's results have the numbers from `first` up to `stop`."""
     stack: sources.Traceback
     info: sources.SourceInfo
     as_made: Callable[[], Call] | None
-    """If `call` is a copy that is ready for a program, this gives the call that ran, while JAX still has that."""
+    """If `call` is the copy that `for_the_program` made, this returns the original, while JAX still has it."""
 
     @property
     def place(self) -> Place:
@@ -52,11 +50,11 @@ def for_the_program(call: Call) -> Call:
 
 
 Signature = tuple[Any, ...]
-"""All that an entry's ops are made from. It ends with the results' types, and the call as a program has it."""
+"""All that an entry's ops are made from. The last two items are the results' types and the program's call."""
 
 
 def signatures(entries: Sequence[Entry], types: Sequence[arrays.Aval]) -> list[Signature]:
-    """`types` has that of each result, by its number."""
+    """The signature of each entry. `types` has the type of each result, by its number."""
     copies: dict[jaxprs.Jaxpr, jaxprs.Jaxpr] = {}
     found = []
     for call, operands, first, stop, stack, info, as_made in entries:
@@ -65,7 +63,7 @@ def signatures(entries: Sequence[Entry], types: Sequence[arrays.Aval]) -> list[S
                 copies[jaxpr] = for_the_program(call).params["jaxpr"]
             call = jaxprs.with_body(call, copies[jaxpr])
         names = info.name_stack.stack
-        # `==` takes 1 for True, and a scope for the transform of its name. It fails on an array, so types come first.
+        # The classes are compared first. `==` fails on an array, and confuses 1 with True and a scope with a transform.
         classes = [*map(type, call.params.values()), *map(type, names)]
         found.append((classes, stack, info.traceback, names, operands, types[first:stop], call))
     return found
@@ -78,12 +76,12 @@ class BuiltTape:
         self.signatures: list[Signature] = []
         self.values: dict[int, Value] = {}
         """Each input and result, by its number."""
-        self.operands: list[tuple[Atom, ...]] = []
-        self.results: list[tuple[Value, ...]] = []
+        self.steps: list[Step] = []
+        """One for each entry."""
         self.counts = [0]
         """How many ops count towards the limit, before the first entry and after each."""
         self.atoms: dict[Atom, Atom] = {}
-        """What each entry's result is in the program."""
+        """For each result of a step, the atom that stands for it among the ops."""
         self._builder, self._ends = Builder(), [0]
         self._called: set[str] = set()
         self._latest: dict[str, tuple[object, Any]] = {}
@@ -101,8 +99,7 @@ class BuiltTape:
         self.atoms.update(zip(results, atoms, strict=True))
         self.values.update(enumerate(results, entry.first))
         self.signatures.append(signature)
-        self.operands.append(operands)
-        self.results.append(results)
+        self.steps.append(Step(call, operands, results))
         self.counts.append(self.counts[-1] + sum(map(self._weight, self.ops[self._ends[-1] :])))
         self._ends.append(len(self.ops))
 
@@ -114,9 +111,10 @@ class BuiltTape:
         return operand.as_constant() if isinstance(operand, Number) else operand
 
     def _weight(self, op: Op) -> int:
-        """A function's first call is one op, so that a large model can be recorded.
+        """How much an op counts towards `--max-ops`.
 
-        Later calls count in full, since XLA compiles each copy: a training loop would take it minutes.
+        A function's first call counts as one, so that a large model can be recorded. Later calls count in full, since
+        XLA compiles each copy: a training loop would take it minutes.
         """
         if op.operator.digest in self._called:
             return max(1, count_ops([op]))
@@ -128,48 +126,48 @@ class BuiltTape:
         """Keep only the first entries. No more are added after that."""
         if entries < len(self.signatures):
             del self.ops[self._ends[entries] :], self._ends[entries + 1 :], self.counts[entries + 1 :]
-            del self.signatures[entries:], self.operands[entries:], self.results[entries:]
+            del self.signatures[entries:], self.steps[entries:]
 
     def once(self, what: str, given: object, make: Callable[[], _Made]) -> _Made:
-        """What `make` returned last, if that was made from the same. `given` must cover all but the entries."""
+        """Call `make`, unless the last call for `what` had an equal `given`: all that it needs besides the entries.
+
+        Each run makes its `given` anew, so `memos.by_identity` would never find it.
+        """
         if (latest := self._latest.get(what)) is None or latest[0] != given:
             latest = self._latest[what] = given, make()
         return latest[1]
 
+    @functools.cached_property
     def can_be_reused(self) -> bool:
         """Whether equal signatures are sure to mean the same ops, and the ops are cheap to keep."""
-        calls = [signature[-1] for signature in self.signatures]
+        calls = [step.call for step in self.steps]
         if not all(describe.is_jax_primitive(call.primitive) and jaxprs.has_fixed_params(call) for call in calls):
             return False
-        whole = Body("", (), tuple(self.ops), tuple(self.atoms.values()), "", 0)
-        return all(op.operator.is_portable and not op.operator.effects for op in self.ops) and not holds_arrays(whole)
+        if not all(op.operator.is_portable and not op.operator.effects for op in self.ops):
+            return False
+        return not any(map(holds_arrays, {body for call in calls for body in jaxprs.nested(call.params)}))
 
 
-def holds_arrays(body: Body) -> bool:
-    """Whether any constant in a body, at any depth, is more than a number on the host."""
-    every = (body, *bodies_in(body.ops))
-    atoms = (atom for each in every for atom in (*each.results, *(atom for op in each.ops for atom in op.inputs)))
-    return any(isinstance(a, Constant) and (a.aval.shape or arrays.is_device_array(a.data)) for a in atoms)
+@memos.by_identity
+def holds_arrays(jaxpr: jaxprs.Jaxpr) -> bool:
+    """Whether any constant in a jaxpr, at any depth, is more than a number on the host."""
+    return jaxprs.holds(jaxpr, lambda data: arrays.is_device_array(data) or bool(getattr(data, "shape", ())))
 
 
 @dataclasses.dataclass
 class LastRun:
-    """What a run of some code leaves for the next."""
+    """The stacks and the tapes of a run, which save work in the next run of the same code."""
 
     stacks: sources.Entries = dataclasses.field(default_factory=dict)
     tapes: Sequence[BuiltTape] = ()
 
 
-class LastRuns:
-    """The last run of each of a few cells and blocks."""
+_last_runs = memos.Table[LastRun](8)  # Enough for the few cells that a user is working on.
+LastRuns = dict[None, None]
 
-    def __init__(self) -> None:
-        self._runs: cachetools.LRUCache[object, LastRun] = cachetools.LRUCache(_MAX_CELLS)
-        self._lock = threading.Lock()
 
-    def of(self, file: str, line: int | None) -> LastRun:
-        """That of the block at this line of `file`; with no line, that of the cell."""
-        with self._lock:
-            if (found := self._runs.get((file, line))) is None or len(found.stacks) > _MAX_STACKS:
-                found = self._runs[file, line] = LastRun()
-            return found
+def last_run(file: str, line: int | None) -> LastRun:
+    """The last run of the block at this line of `file`, or with no line, of the cell."""
+    if (found := _last_runs.get((file, line))) is None or len(found.stacks) > _MAX_STACKS:
+        _last_runs.put((file, line), found := LastRun())
+    return found

@@ -33,12 +33,11 @@ def tracers(variables: Names) -> list[Note]:
     """The note on the tracers that the code's variables lead to."""
     if not variables.tracers or observing.under_transformation():
         return []
-    names = list(variables.tracers.values())
-    return [_TRACER_LEFT.at(None, names=names)]
+    return [_TRACER_LEFT.at(None, names=list(variables.tracers.values()))]
 
 
 def made_elsewhere(new: Iterable[Named], root: CodeType | None) -> list[Note]:
-    """The note on those of the code's new arrays that another thread or async task computed, out of sight."""
+    """The note on any of the code's new arrays that another thread or async task computed."""
     found = [
         name for name, array in new if arrays.is_device_array(array) and sources.is_computed_elsewhere(array, root)
     ]
@@ -59,7 +58,7 @@ def definitions(text: str, namespace: Mapping[str, Any]) -> list[Note]:
     }
     if not defined:
         return []
-    # The last function tends to be the one that calls the others.
+    # Prefer a jitted function, and then the last one, which tends to call the others.
     name = max(reversed(defined), key=lambda name: dispatch.keeps_its_trace(namespace[name]))
     (line, code), value = defined[name], namespace[name]
     function = next((f for f in objects.unwrapped(value) if getattr(f, "__code__", None) is code), None)

@@ -21,23 +21,23 @@ class Lifetime(NamedTuple):
     start: int
     end: float
     origin: Place | Op | None = None
-    """Its `source` is the line that made it."""
+    """The call or the op that made the array."""
     name: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Lifetimes:
-    """It holds types and places, and no array."""
+    """The lifetime of each array of some code. This holds only their types and places, and no data."""
 
     arrays: Sequence[Lifetime]
     calls: Mapping[int, Op]
     """The calls and loops, which have temporaries of their own, by the moment at which they ran."""
     is_whole: bool = True
-    """Whether they cover all of the code."""
+    """False if the lifetimes cover only a part of the code."""
 
 
 def of_tape(tape: Tape) -> Lifetimes:
-    """As the recorder saw them. A moment is the number of results so far."""
+    """The lifetimes that the recorder saw. A moment is the number of results so far."""
     built = tape.built()
     results = [(result.number, result.freed, result.is_storage) for result in tape.liveness.results]
     inputs = [(item.operand, item.name, arrays.is_deleted(item.data)) for item in tape.inputs.all]
@@ -57,8 +57,9 @@ def _of_tape(tape: Tape, built: BuiltTape) -> Lifetimes:
             if (op := with_bodies.get(built.atoms.get(value))) is not None:
                 calls[now] = op
     # A donated input gives way to the results of the call that took it.
-    donated, ends = {item.operand for item in tape.inputs.all if arrays.is_deleted(item.data)}, dict[object, float]()
-    for entry, made in zip(tape.entries, built.results, strict=True) if donated else ():
+    donated = {item.operand for item in tape.inputs.all if arrays.is_deleted(item.data)}
+    ends: dict[object, float] = {}
+    for entry, (_, _, made) in zip(tape.entries, built.steps, strict=True) if donated else ():
         if made and made[0] in moments:
             ends.update((operand, moments[made[0]] - 1) for operand in donated.intersection(entry.operands))
     inputs = [Lifetime(i.operand.aval, 0, ends.get(i.operand, math.inf), None, i.name or "") for i in tape.inputs.all]
@@ -67,9 +68,9 @@ def _of_tape(tape: Tape, built: BuiltTape) -> Lifetimes:
 
 def held_for(tape: Tape) -> Iterable[Any]:
     """The arrays that may be alive only because the tape holds them."""
-    yield from (array for item in tape.inputs.all for array in (item.data, tape.inputs.data_of(item)))
+    yield from (array for item in tape.inputs.all for array in (item.data, tape.inputs.usable(item.data)))
     yield from (result.kept for result in tape.liveness.results)
-    yield from (array for _, array in tape.shadows.items())
+    yield from (array for _, array in tape.ref_contents.items())
 
 
 def of_one_moment(avals: Iterable[arrays.Aval]) -> Lifetimes:
@@ -78,7 +79,7 @@ def of_one_moment(avals: Iterable[arrays.Aval]) -> Lifetimes:
 
 
 def of_program(program: Program) -> Lifetimes:
-    """If its ops ran one at a time, and each array were freed after its last use. A moment is an op's number."""
+    """The lifetimes if the ops ran one by one, and each array died after its last use. A moment is an op's number."""
     numbered = list(enumerate(program.ops, 1))
     ends: dict[Atom, float] = {atom: moment for moment, op in numbered for atom in op.inputs}
     ends.update((atom, math.inf) for atom in program.results)

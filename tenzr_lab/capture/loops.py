@@ -1,85 +1,30 @@
-"""Finding the loop that a record repeats, and what kind each of its calls is."""
+"""Finding the Python loop that recorded code is in, from the places that its JAX calls come from.
+
+The place that JAX is called from steps back, or stays where it was, exactly when a loop goes round. That holds in any
+function, and gives the ends of each iteration. JAX's own loops, as over a pytree's leaves, are not counted. Two
+iterations count as alike if their calls have the same names and shapes.
+"""
 
 import dataclasses
 import functools
 import itertools
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from tenzr_lab.compat import arrays, describe, dispatch, jaxprs, sources
+from tenzr_lab.capture.kinds import CallKind
+from tenzr_lab.compat import dispatch, sources
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.compat.sources import CallSite
 from tenzr_lab.introspect import bytecode, names, objects
 from tenzr_lab.introspect.bytecode import instructions, loop_spans
 
-LARGE_OPS = 400
-"""A jitted function of so many ops takes XLA about a second. A count gives the same program on each run."""
-
-
-class CallKind(NamedTuple):
-    is_plain: bool
-    """Whether it surely has no effect, donates nothing, takes no ref and closes over nothing."""
-    is_users: bool = False
-    """Whether it calls a jitted function of the user's."""
-    is_jaxs: bool = True
-    ops: int = 1
-    """About how many ops the compiler would get for it."""
-    most_ops: int = 1
-    """For a plain call, a bound on the ops that it adds to a program."""
-    can_wait: bool = True
-    """Whether it is JAX's own and holds no array, so that it need not be copied before the code goes on."""
-
-
-_PLAIN, _OTHER = CallKind(True), CallKind(False)
-_of_primitive: dict[object, CallKind] = {}
-_of_jaxpr: weakref.WeakKeyDictionary[jaxprs.Jaxpr, CallKind] = weakref.WeakKeyDictionary()
-
-
-def kind_of(call: Call) -> CallKind:
-    if call.primitive.name != "jit":
-        if (known := _of_primitive.get(call.primitive)) is None:
-            known = _PLAIN if jaxprs.is_simple(call) else _OTHER
-            if describe.is_jax_primitive(call.primitive):  # A library may make a new primitive for each call.
-                _of_primitive[call.primitive] = known
-        return known
-    jaxpr = call.params["jaxpr"]
-    if (known := _of_jaxpr.get(jaxpr)) is None:
-        is_users, is_jaxs = sources.is_user_file(jaxprs.function_file(jaxpr)), not jaxprs.is_jitted_by_user(call)
-        can_wait = is_jaxs and not jaxprs.holds(jaxpr, _is_array)
-        known = CallKind(jaxprs.is_self_contained(jaxpr), is_users, is_jaxs, *_sizes_of(jaxpr), can_wait)
-        _of_jaxpr[jaxpr] = known
-    return known._replace(is_plain=False) if True in call.params["donated_invars"] else known
-
-
-def _is_array(value: object) -> bool:
-    return arrays.is_host_array(value) or arrays.is_device_array(value)
-
-
-_sizes: weakref.WeakKeyDictionary[jaxprs.Jaxpr, tuple[int, int]] = weakref.WeakKeyDictionary()
-
-
-def _sizes_of(jaxpr: jaxprs.Jaxpr) -> tuple[int, int]:
-    """How many of its equations, at any depth, have no body; and how many there are in all, or 1 if there is none."""
-    if (sizes := _sizes.get(jaxpr)) is None:
-        inner = [[*map(_sizes_of, jaxprs.nested(equation.params))] for equation in jaxpr.eqns]
-        innermost = sum(sum(size for size, _ in bodies) or 1 for bodies in inner)
-        sizes = _sizes[jaxpr] = innermost, max(1, sum(1 + sum(size for _, size in bodies) for bodies in inner))
-    return sizes
-
-
-# Finding the loop that a record repeats.
-#
-# The place that JAX is called from steps back, or stays where it was, exactly when a loop goes round. That holds in any
-# function, and gives the ends of each iteration. JAX's own loops, as over a pytree's leaves, are not counted. Whether
-# the iterations are repeats of one another is decided by the names and shapes of their calls.
-
-
 FOLD_FROM = 64
-_LONG = 8
-_MAX_SEARCHED = 100
+"""A loop that goes round this often is folded: its program is one iteration. A shorter loop is usually unrolled."""
+_LEAST_BATCHES = 8  # A shorter inner loop is taken to be over a model's layers, and not over batches.
+_MAX_SHAPES = 16  # An iteration is typical if one in this many is like it, as with batches of a few lengths.
+_MAX_SEARCHED = 100  # The search for a loop's jitted functions delays the cell, so it stops at this many objects.
 _AVAL, _SHAPE, _NO_SHAPE = itertools.repeat("aval"), itertools.repeat("shape"), itertools.repeat(())
 _MOVES = frozenset(
     "stage device_put convert_element_type copy slice dynamic_slice gather squeeze reshape broadcast_in_dim".split()  # noqa: SIM905
@@ -88,8 +33,10 @@ _MOVES = frozenset(
 
 @dataclasses.dataclass(eq=False)
 class Loop:
+    """A Python loop, and what its iterations have done so far. Each time that the code enters it is one visit."""
+
     site: CallSite
-    """Its last frame is the one that loops."""
+    """The frames that lead to the loop. The last is the frame that loops."""
     span: range
     """The loop's bytecode offsets."""
     finished: int = 0
@@ -99,14 +46,13 @@ class Loop:
     first: int = 0
     """The number of calls before the loop."""
     visits: int = 1
-    """In how many rounds of an outer loop it has gone round."""
     ops: int = 0
     """The ops of all the finished iterations."""
     last_ops: int = 0
     last_shape: int = 0
     shapes: Counter[int] = dataclasses.field(default_factory=Counter)
     is_typical: bool = False
-    """Whether the last iteration computed something, with the same calls as several of the others."""
+    """True if the last iteration computed something, with the same calls as several of the others."""
     calls_jitted: bool = False
     length: int = 0
     """The number of calls in the last iteration."""
@@ -114,7 +60,12 @@ class Loop:
     most_work: int = 0
     """How many calls that compute something the last iteration made, and the most that any did."""
     earlier: int = 0
-    """How many of the finished iterations were in earlier rounds of an outer loop."""
+    """How many of the finished iterations were in earlier visits."""
+
+    @property
+    def code(self) -> CodeType:
+        """The function or cell that has the loop."""
+        return self.site[-1][0]
 
     @property
     def turns(self) -> int:
@@ -123,28 +74,33 @@ class Loop:
 
     @property
     def is_transformed(self) -> bool:
-        """Whether it runs under `grad`, `vmap` or the like."""
+        """Whether the loop runs under `grad`, `vmap` or the like."""
         return any(sources.is_internal(code.co_filename) for code, _ in self.site)
 
     @property
     def outer_span(self) -> range:
-        """That of the loop around it in the same function, or else its own."""
-        around = (s for s in loop_spans(self.site[-1][0]) if self.span.start in s and len(s) > len(self.span) > 1)
+        """The span of the loop around this one in the same function, or else this loop's own span."""
+        around = (s for s in loop_spans(self.code) if self.span.start in s and len(s) > len(self.span) > 1)
         return next(around, self.span)
 
     @property
     def is_nested(self) -> bool:
-        """Whether it is inside another loop, in any function."""
+        """Whether the loop is inside another loop, in any function."""
         is_called_in_one = any(offset in span for code, offset in self.site[:-1] for span in loop_spans(code))
         return is_called_in_one or self.outer_span != self.span
 
     def is_same(self, other: "Loop") -> bool:
         return self.span == other.span and len(self.site) == len(other.site) and self.contains(other.site)
 
-    def goes_on_through(self, outer: "Loop") -> bool:
-        """True for a loop over batches. One over a model's layers or parameters is part of the outer iteration."""
+    def adds_up_across(self, outer: "Loop") -> bool:
+        """Whether this loop's iterations add up across those of the outer loop, as batches do across epochs.
+
+        Such a loop calls a jitted function or does most of the work. A loop over a model's layers or parameters is
+        instead a part of the outer iteration.
+        """
         rounds = self.finished - self.earlier + 1
-        if rounds < _LONG or any(sources.is_internal(code.co_filename) for code, _ in self.site[len(outer.site) :]):
+        is_transformed = any(sources.is_internal(code.co_filename) for code, _ in self.site[len(outer.site) :])
+        if rounds < _LEAST_BATCHES or is_transformed:
             return False
         return self.calls_jitted or (not outer.calls_jitted and rounds * self.length >= 0.75 * outer.length)
 
@@ -159,28 +115,29 @@ class Loop:
 
     @property
     def line(self) -> int:
-        """Its first line, in the code that it is in."""
+        """The loop's first line, in the file that has it."""
         first, stop = self.span.start, self.span.stop
-        lines = (line for start, end, line in self.site[-1][0].co_lines() if line and start < stop and end > first)
-        return min(lines, default=self.site[-1][0].co_firstlineno)
+        lines = (line for start, end, line in self.code.co_lines() if line and start < stop and end > first)
+        return min(lines, default=self.code.co_firstlineno)
 
 
 class LoopFinder:
     """Follows the loops that the code is in. Call `advance` before each JAX call.
 
-    Most code has no long loop, so calls are only listed until the code has gone round many times.
+    Most code has no long loop, so the calls are only listed, and not read, until the code has gone round many times.
     """
 
     def __init__(self) -> None:
         self.is_needed = False
-        """Whether every call is read at once, since even a short loop may have to be folded."""
+        """Set this to have every call read at once, when even a short loop may have to be folded."""
         self._unread: list[Any] = []
         """The arguments of `_read` for each call. Tuples would be more work for the garbage collector."""
         self._rounds = 0
         self._is_round: dict[tuple[int, int], bool] = {}
-        """By the `id` of two sites in a row, which `CallSites` keeps alive."""
+        """Whether a loop went round between two sites, by their `id`s. `CallSites` keeps the sites alive."""
         self._loops: dict[object, Loop] = {}
         self._calls: list[int] = []
+        """A hash of each call's name and shapes."""
         self._ops, self._work = [0], [0]
         self.sites: list[CallSite] = []
         """Where each call so far came from."""
@@ -212,11 +169,11 @@ class LoopFinder:
         return [self._read(*each) for each in zip(*[iter(unread)] * 5, strict=True)][-1]
 
     def _read(self, call: Call, kind: CallKind, operands: int, site: CallSite | None, inner: CallSite) -> Loop | None:
-        """`operands` is a hash of their shapes."""
+        """Add a call to the loops that it is in. `operands` is a hash of the operands' shapes."""
         if (loop := self.went_round(site)) is not None:
             self._end_iteration(loop)
         name, params = call.primitive.name, call.params
-        if kind.is_users:
+        if kind.is_in_user_file:
             self._last_jitted = len(self._calls)
         if name not in _MOVES:
             self._last_computed = len(self._calls)
@@ -231,14 +188,15 @@ class LoopFinder:
         return loop
 
     def went_round(self, site: CallSite | None) -> Loop | None:
-        """The loop that has gone round since the call before, if one has. Nothing is kept of the call."""
+        """The loop that has gone round since the call before, if one has. The call itself is not counted."""
         if site is None:
             return None
         found, self._previous = _round_between(self._previous, site), site
         if found is None:
             return None
         (*outer, (code, _)), span = found
-        return self._loops.setdefault((*((id(each), at) for each, at in outer), id(code), span), Loop(*found))
+        key = *((id(caller), offset) for caller, offset in outer), id(code), span
+        return self._loops.setdefault(key, Loop(*found))
 
     def shape(self, start: int, stop: int) -> int:
         """A hash of the names and shapes of some calls."""
@@ -262,13 +220,13 @@ class LoopFinder:
         loop.finished += 1
         loop.shapes[shape] += 1
         # A loop that only slices the data is not folded, since the loop that matters comes after it.
-        loop.is_typical = 16 * loop.shapes[shape] >= loop.finished and self._last_computed >= start
+        loop.is_typical = _MAX_SHAPES * loop.shapes[shape] >= loop.finished and self._last_computed >= start
         loop.calls_jitted |= self._last_jitted >= start
         loop.length = len(self._calls) - start
         loop.start = self._last_round = len(self._calls)
         for key, inner in list(self._loops.items()):
             if loop.encloses(inner):
-                if not inner.goes_on_through(loop):
+                if not inner.adds_up_across(loop):
                     del self._loops[key]
                 inner.visits += inner.start is not None
                 inner.earlier, inner.start = inner.finished, None
@@ -303,7 +261,7 @@ def is_in_loop(site: CallSite) -> bool:
     )
 
 
-def targets(code: CodeType, offset: int) -> list[str]:
+def loop_variables(code: CodeType, offset: int) -> list[str]:
     """The variables of the `for` loops that an instruction is in, outermost first."""
     steps, found = instructions(code), []
     for index, step in enumerate(steps):

@@ -12,20 +12,24 @@ from typing import Any, NamedTuple
 from tenzr_lab import notes
 from tenzr_lab.capture import broadcasts, leftovers, lifetimes
 from tenzr_lab.capture.building import BuiltTape
+from tenzr_lab.capture.inputs import Input
+from tenzr_lab.capture.liveness import Result, watching_the_collector
 from tenzr_lab.capture.loops import FOLD_FROM
 from tenzr_lab.capture.parts import FoldedLoop, RecordedPart
 from tenzr_lab.capture.record import Record, Replay, Stretch
 from tenzr_lab.capture.recorder import Recorder
 from tenzr_lab.capture.tape import Tape
-from tenzr_lab.capture.values import Input, Result, watching_the_collector
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.compat.describe import describe_settings
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.introspect.names import Names, every_variable, mentioned
-from tenzr_lab.program.ir import Atom, Value, needed_for
+from tenzr_lab.program.ir import Value, needed_for
 from tenzr_lab.program.program import Program, assemble
 from tenzr_lab.program.source import Source, innermost, line_in
 from tenzr_lab.program.text import distinct
+
+_Outputs = list[tuple[Result, str | None]]
+"""Results with their names, in the order in which they were computed, so that a new name cannot change the key."""
 
 
 def finish(
@@ -35,7 +39,7 @@ def finish(
 
     Args:
         text: The code that ran.
-        namespace: Its variables, as they are now.
+        namespace: The code's variables, as they are now.
         only: If not empty, the variables whose arrays are the outputs.
         value: The value of the code's last expression.
     """
@@ -48,10 +52,9 @@ def finish(
     main = next((loop for loop in loops if loop.repeats >= FOLD_FROM), next(iter(loops or parts), None))
     records, warm_seconds = {}, max(0.0, recorder.warm_seconds)
     histories = [lifetimes.of_tape(part.tape) for part in parts]
-    built = [part.tape.built() for part in parts]
-    recorder.last_run.tapes = [each for each in built if each.once("reuse", (), each.can_be_reused)]
+    recorder.last_run.tapes = [built for part in parts if (built := part.tape.built()).can_be_reused]
     with notes.attempt("looking for broadcasts", remarks):
-        remarks += _broadcast_notes([part.tape for part in parts], recorder.pitfalls.file)
+        remarks += _broadcast_notes([part.tape for part in parts], recorder.file)
     for part in parts:
         record = _of_part(part, part is main, kept, namespace, only, value)
         if record.program is None:
@@ -80,12 +83,12 @@ def finish(
 
 
 def _broadcast_notes(tapes: Sequence[Tape], file: str) -> list[notes.Note]:
-    """From all the ops that ran, since a program may not need the one to blame, as for a gradient."""
+    """Search every op that ran. A program, such as that of a gradient, may not need the op that is to blame."""
     found = []
     for tape in tapes:
         built = tape.built()
         columns = (item for item in tape.inputs.all if broadcasts.is_column(item.operand.aval))
-        origins = {i.operand.number: broadcasts.origin_of(i.original and i.original()) for i in columns}
+        origins = {item.operand.number: broadcasts.origin_of(item.original and item.original()) for item in columns}
         marks = {built.values[number]: origin for number, origin in origins.items() if number in built.values}
         found += built.once("broadcasts", origins, functools.partial(broadcasts.meetings, built.ops, marks))
     return broadcasts.notes(found, file)
@@ -107,9 +110,9 @@ def _of_part(
     if not tape.entries:
         return Record(None, remarks)
     if (carried := tape.final_names) is None:
-        everything = _chosen(tape, kept, namespace, value)
-        chosen = _restricted(tape, namespace, only, remarks if is_main else []) if only else everything
-    else:
+        everything = _all_outputs(tape, kept, namespace, value)
+        chosen = _outputs_in(tape, namespace, only, remarks if is_main else []) if only else everything
+    else:  # The code went on after this part, so its variables may hold other arrays by now.
         shown = [result for result in tape.liveness.results if result.shown]
         everything = [(r, carried.get(r.number) or kept.of(r()) or _assigned_to(r, tape)) for r in shown]
         chosen = [(result, name) for result, name in everything if re.split(r"\W", name or "")[0] in only]
@@ -148,7 +151,7 @@ def _of_part(
     for array in eager:
         if array is not None:
             array.block_until_ready()
-    data = {built.values[item.operand.number]: tape.inputs.data_of(item) for item in (*inputs, *others)}
+    data = {built.values[item.operand.number]: tape.inputs.usable(item.data) for item in (*inputs, *others)}
     named = zip(program.inputs, inputs, strict=True)
     return Record(
         program=program,
@@ -165,28 +168,28 @@ def _of_part(
 
 
 class _Needed(NamedTuple):
+    """The indices of the entries, and the numbers of the inputs, that some results depend on."""
+
     entries: list[int]
-    """The indices of the entries that some results depend on."""
     inputs: set[int]
     only_replayed: set[int]
     """A call may ignore an input, which the program then does not need. A replay still has to pass it."""
 
 
 def _needed(built: BuiltTape, results: Sequence[int]) -> _Needed:
-    wanted, entries = set[Atom](built.values[number] for number in results), []
-    atoms = [built.atoms[value] for value in wanted]
-    for index in reversed(range(len(built.results))):
-        if not wanted.isdisjoint(built.results[index]):
-            wanted.update(built.operands[index])
-            entries.append(index)
-    used = {*atoms, *(atom for op in needed_for(atoms, built.ops) for atom in op.inputs)}
-    inputs = {number for number, value in built.values.items() if number < 0 and value in used}
-    replayed = {number for number, value in built.values.items() if number < 0 and value in wanted}
-    return _Needed(entries[::-1], inputs, replayed - inputs)
+    values = [built.values[number] for number in results]
+    atoms = [built.atoms[value] for value in values]
+    steps = needed_for(values, built.steps)
+    in_program = {*atoms, *(atom for op in needed_for(atoms, built.ops) for atom in op.inputs)}
+    in_replay = {atom for step in steps for atom in step.inputs}
+    inputs = {number for number, value in built.values.items() if number < 0 and value in in_program}
+    replayed = {number for number, value in built.values.items() if number < 0 and value in in_replay}
+    kept = set(map(id, steps))
+    return _Needed([index for index, step in enumerate(built.steps) if id(step) in kept], inputs, replayed - inputs)
 
 
 def _ended_with(program: Program, kept: Names, assigned_later: set[str]) -> dict[str, Any]:
-    """What the variables that a loop carries hold now, if that has the type of its iteration's input."""
+    """The final values of the variables that a loop carries, where those have the types of the iteration's inputs."""
     final, carried = kept.arrays(), {value.name for value in program.outputs} - assigned_later
     return {
         value.name: final[value.name]
@@ -202,10 +205,10 @@ def _assigned_to(result: Result, tape: Tape) -> str | None:
     return bytecode.variable_assigned(*calls[0]) if calls and result.consumed and is_alone else None
 
 
-def _chosen(tape: Tape, kept: Names, namespace: Mapping[str, Any], value: Any) -> list[tuple[Result, str | None]]:
-    """The outputs, in the order that they were computed, so that their names play no part."""
+def _all_outputs(tape: Tape, kept: Names, namespace: Mapping[str, Any], value: Any) -> _Outputs:
+    """The results that were shown or are still alive, for a tape that ran to the end of the code."""
     liveness = tape.liveness
-    for ref, array in tape.shadows.items():
+    for ref, array in tape.ref_contents.items():
         kept.alias(array, ref)
     displayed = Names().learn([("", value)], follow_functions=False)
 
@@ -231,9 +234,8 @@ def _chosen(tape: Tape, kept: Names, namespace: Mapping[str, Any], value: Any) -
     ]
 
 
-def _restricted(
-    tape: Tape, namespace: Mapping[str, Any], only: Sequence[str], remarks: list[notes.Note]
-) -> list[tuple[Result, str | None]]:
+def _outputs_in(tape: Tape, namespace: Mapping[str, Any], only: Sequence[str], remarks: list[notes.Note]) -> _Outputs:
+    """The results that the variables named by `--only` hold."""
     chosen: dict[Result, str] = {}
     for variable in only:
         inside = Names().learn([(variable, namespace.get(variable))], follow_functions=False)
@@ -245,7 +247,7 @@ def _restricted(
 
 
 class _LineNames:
-    """Calls an array that has no name by its line: `<line 3>`, then `<line 3 #2>`."""
+    """Names an array that is in no variable after its line: `<line 3>`, then `<line 3 #2>`."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

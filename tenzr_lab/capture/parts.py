@@ -5,14 +5,16 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from tenzr_lab.capture.loops import FOLD_FROM, Loop, LoopFinder, kind_of
+from tenzr_lab.capture.kinds import kind_of
+from tenzr_lab.capture.loops import FOLD_FROM, Loop, LoopFinder
 from tenzr_lab.capture.tape import Tape
 from tenzr_lab.capture.turns import TurnCounter
-from tenzr_lab.compat.sources import CallSite
+from tenzr_lab.compat.sources import CallSite, is_user_file
 from tenzr_lab.introspect.names import Names
 from tenzr_lab.notes import Note, Wording
 
 MAX_PARTS = 10
+"""Each part is compiled, compared and timed, so recording ends at this many."""
 _MOST_OF_A_KIND = 6
 
 _LOOP_FOLDED = Wording(
@@ -41,9 +43,9 @@ class RecordedPart:
     repeats: int = 1
     seconds: float = 0.0
     shape: int | None = None
-    """Between loops, a hash of its calls."""
+    """For a part between loops, a hash of its calls."""
     lines: Sequence[int] = ()
-    """The lines of the code's file that it began and ended on."""
+    """The lines of the code's file that the part began and ended on."""
 
     @property
     def label(self) -> str:
@@ -56,14 +58,15 @@ class RecordedPart:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class FoldedLoop(RecordedPart):
-    """Its tape is one iteration."""
+    """A part whose tape is one iteration of a loop."""
 
     loop: Loop
     iteration: int
-    """Which one is on the tape, from 1."""
+    """Which iteration is on the tape, from 1."""
     reads: bool
     """Whether Python reads a value in each iteration."""
     is_count_whole: bool = True
+    """False if `repeats` is only a lower bound."""
     is_uneven: bool = False
     """Whether some iterations did work that the one on the tape does not have."""
     calls: set[int] = dataclasses.field(default_factory=set)
@@ -73,7 +76,7 @@ class FoldedLoop(RecordedPart):
 
     @property
     def label(self) -> str:
-        function = self.loop.site[-1][0].co_name
+        function = self.loop.code.co_name
         inside = "" if function.startswith("<") else f" in {function}"
         if self.other_file:
             return f"the loop{inside} at {os.path.basename(self.other_file)}:{self.loop.line}"
@@ -85,12 +88,12 @@ class FoldedLoop(RecordedPart):
         self.is_uneven |= watch.sizes.differ
         self.is_count_whole &= watch.is_exact
 
-    def ends_the_record(self, why: str, *, is_count_whole: bool = True) -> None:
-        self.is_count_whole &= is_count_whole
+    def ends_the_record(self, why: str) -> None:
+        """Add the note that nothing after this loop was recorded."""
         self.tape.notes["no more"] = _NO_MORE_PARTS.at(next(iter(self.lines), None), why=why)
 
     def notes(self) -> list[Note]:
-        function = self.loop.site[-1][0].co_name
+        function = self.loop.code.co_name
         where = "this loop" if function.startswith("<") else f"the loop in {function} (its line {self.loop.line})"
         if self.reads:
             fix = "Python reads a value in each iteration, and so waits for the device; read less often"
@@ -100,11 +103,11 @@ class FoldedLoop(RecordedPart):
         else:
             fix = "lax.scan, or lax.while_loop if it can stop early, would run all of it in one call"
             fix += ", and so would jax.vmap if no step needs the one before"
-        least, line = "at least " * (not self.is_count_whole), next(iter(self.lines), None)
+        least, line = "" if self.is_count_whole else "at least ", next(iter(self.lines), None)
         wording = _UNEVEN_LOOP if self.is_uneven else _LOOP_FOLDED
         causes = [f"in {where}, {fix}"] if self.reads else []
         causes += [f"some rounds of {where} made other calls, which this report leaves out"] if self.is_uneven else []
-        place = self.loop.site[-1][0].co_filename, self.loop.line
+        place = self.loop.code.co_filename, self.loop.line
         facts = {"rounds": self.repeats, "iteration": self.iteration, "brief": "; ".join(causes)}
         note = wording.at(line, where=where, least=least, fix=fix, place=place, **facts)
         return [note, *super().notes()]
@@ -131,51 +134,30 @@ class Parts:
     def __init__(self, file: str) -> None:
         self.all: list[RecordedPart] = []
         self.notes: list[Note] = []
-        """Those of stretches that made no part."""
+        """The notes that belong to no part."""
         self.since = 0.0
-        """Up to when the code's time has been given to parts."""
+        """The moment up to which the code's time has been charged to parts."""
         self._file = file
         self._unrecorded: Counter[int] = Counter()
-        self.dropped_loops: list[Loop] = []
+        """By shape, how often calls ran between the visits to a loop before it was folded."""
 
     @property
     def loops(self) -> list[FoldedLoop]:
         return [part for part in self.all if isinstance(part, FoldedLoop)]
 
-    def _main_loop(self) -> FoldedLoop | None:
-        """The longest loop around a jitted function, or failing that the longest loop."""
-        return max(self.loops, key=lambda part: (part.loop.calls_jitted, part.seconds), default=None)
+    def has_room(self) -> bool:
+        """Whether another loop fits, with the calls before it."""
+        return len(self.all) + 2 <= MAX_PARTS
 
-    def make_room(self) -> None:
-        """Drop a script's oldest parts, other than its main loop so far, until there is room for another loop."""
-        others = [part for part in self.all if part is not self._main_loop()]
-        self._drop(others[: max(0, len(self.all) + 2 - MAX_PARTS)])
-
-    def leave_out_the_set_up(self) -> None:
-        """Drop the plain ops that a script ran before its main loop, unless they are a long eager loop."""
-        if (main := self._main_loop()) is None:
-            return
-
-        def is_set_up(part: RecordedPart) -> bool:
-            if part.repeats >= FOLD_FROM and part.seconds > _LONGER_THAN_SET_UP * main.seconds:
-                return False
-            calls = [entry.call for entry in part.tape.entries]
-            return all(kind_of(call).is_jaxs and call.primitive.name not in ("scan", "while") for call in calls)
-
-        self._drop([part for part in self.all[: self.all.index(main)] if is_set_up(part)])
-
-    def _drop(self, parts: Sequence[RecordedPart]) -> None:
-        for part in parts:
-            self.all.remove(part)
-            part.tape.release()
-            self.dropped_loops += [part.loop] if isinstance(part, FoldedLoop) else []
-            self.add_note(_SET_UP.at(None, brief=""))
+    def add_loop(self, part: FoldedLoop) -> None:
+        self.all.append(part)
 
     def add_note(self, note: Note) -> None:
         if note not in self.notes and sum(other.kind == note.kind for other in self.notes) < _MOST_OF_A_KIND:
             self.notes.append(note)
 
     def charge(self, part: RecordedPart, until: float) -> None:
+        """Give a part the time since the last charge."""
         part.seconds, self.since = part.seconds + max(0.0, until - self.since), max(until, self.since)
 
     def known(self, loop: Loop) -> FoldedLoop | None:
@@ -202,12 +184,60 @@ class Parts:
             self.charge(part, until)
         self._unrecorded.update(section.loops.gaps(loop))
 
-    def end_with(self, section: CellSection, until: float) -> None:
-        """Make a part of the code's last section."""
+    def end_with(self, section: CellSection | None, until: float) -> None:
+        """Make a part of the code's last section. There is none if the code ended with a folded loop."""
+        if section is None:
+            return
         if self.all:
             section.tape.partial = section.tape.partial or _NOT_ALL
         self.all.append(part := RecordedPart(section.tape, lines=section.lines(self._file, len(section.marks))))
         self.charge(part, until)
+
+
+class ScriptParts(Parts):
+    """The parts of a script, which has its set-up before its main loop. The set-up gives way to that loop."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(file)
+        self._dropped_loops: list[Loop] = []
+
+    def has_room(self) -> bool:
+        """Drop the oldest parts, other than the main loop so far, until there is room."""
+        others = [part for part in self.all if part is not self._main_loop()]
+        self._drop(others[: max(0, len(self.all) + 2 - MAX_PARTS)])
+        return True
+
+    def add_loop(self, part: FoldedLoop) -> None:
+        if (file := part.loop.code.co_filename) != self._file and is_user_file(file):
+            part.other_file = file
+        part.is_count_whole = not any(map(part.loop.is_same, self._dropped_loops))
+        super().add_loop(part)
+
+    def end_with(self, section: CellSection | None, until: float) -> None:
+        """Also drop the plain ops that ran before the main loop, unless they are a long eager loop."""
+        super().end_with(section, until)
+        if (main := self._main_loop()) is None:
+            return
+
+        def is_set_up(part: RecordedPart) -> bool:
+            if part.repeats >= FOLD_FROM and part.seconds > _LONGER_THAN_SET_UP * main.seconds:
+                return False
+            calls = [entry.call for entry in part.tape.entries]
+            return not any(kind_of(c).is_jitted_by_user or c.primitive.name in ("scan", "while") for c in calls)
+
+        self._drop([part for part in self.all[: self.all.index(main)] if is_set_up(part)])
+
+    def _main_loop(self) -> FoldedLoop | None:
+        """The longest loop around a jitted function, or failing that the longest loop."""
+        return max(self.loops, key=lambda part: (part.loop.calls_jitted, part.seconds), default=None)
+
+    def _drop(self, parts: Sequence[RecordedPart]) -> None:
+        for part in parts:
+            self.all.remove(part)
+            part.tape.release()
+            if isinstance(part, FoldedLoop):
+                self._dropped_loops.append(part.loop)
+            self.add_note(_SET_UP.at(None, brief=""))
 
 
 def line_of(site: CallSite, file: str) -> int | None:

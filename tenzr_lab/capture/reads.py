@@ -1,4 +1,4 @@
-"""Whether the user's code reads an array's value in a way that needs no change, going by its source."""
+"""Telling from the user's source when reading an array's value is harmless, as it is for a log or behind a guard."""
 
 import ast
 import re
@@ -7,11 +7,25 @@ from collections.abc import Sequence
 from tenzr_lab.introspect.parsing import FUNCTIONS, Site
 
 _TESTS_FOR_TRACERS = re.compile("tracer|is_concrete|concretization", re.IGNORECASE)
-_CATCHES_A_REFUSAL = re.compile(r"\b(TypeError|JAXTypeError|Exception|BaseException)\b")
+_CATCHES_JAXS_ERROR = re.compile(r"\b(TypeError|JAXTypeError|Exception|BaseException)\b")
 _LOGS = re.compile(r"(?:^|_)(?:p?print|display|log|write|report|show|debug|info|warn|warning)(?:_|$)")
 _JAX_MODULES = ("jax", "jnp", "lax")
-# The result of each is made of its arguments' values, and is no JAX array.
-_SUMMARIES = ("abs", "bool", "dict", "float", "int", "len", "list", "max", "min", "round", "sorted", "sum", "tuple")
+# These builtins turn plain Python values into other plain values, and never into a JAX array.
+_PLAIN_BUILTINS = (
+    "abs",
+    "bool",
+    "dict",
+    "float",
+    "int",
+    "len",
+    "list",
+    "max",
+    "min",
+    "round",
+    "sorted",
+    "sum",
+    "tuple",
+)
 _NUMBER_MODULES = ("math", "np", "numpy", "statistics")
 _CONTAINERS = (
     *(ast.Tuple, ast.List, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
@@ -20,7 +34,7 @@ _CONTAINERS = (
 
 
 def is_harmless(sites: Sequence[Site], how: str) -> bool:
-    """`sites` are the read and the calls that lead to it, and `how` is what `sources.refused_read` calls it."""
+    """`sites` are the read and the calls that lead to it. `how` is the kind of read, from `sources.refused_read`."""
     if not sites:
         return False
     # A branch or a size decides what the program is, wherever the result goes.
@@ -29,35 +43,35 @@ def is_harmless(sites: Sequence[Site], how: str) -> bool:
 
 
 def _is_guarded(sites: Sequence[Site]) -> bool:
-    """Whether the code goes another way under `jax.jit`: it tests for a tracer, or catches the refusal."""
+    """Whether the code goes another way under `jax.jit`: it tests for a tracer, or catches JAX's error."""
     for site in sites:
         # Outside a function, only the statement that the read is in can guard it.
         scope = site.function if isinstance(site.function, FUNCTIONS) else [*site.outwards()][-1].node
         names = (getattr(node, "id", "") or getattr(node, "attr", "") for node in ast.walk(scope))
         if any(map(_TESTS_FOR_TRACERS.search, names)):
             return True
-    return any(map(_is_tried, sites[0].outwards()))
+    return any(map(_is_caught, sites[0].outwards()))
 
 
-def _is_tried(site: Site) -> bool:
+def _is_caught(site: Site) -> bool:
     block = site.parent.node
     if not isinstance(block, ast.Try) or site.node not in block.body:
         return False
     handlers = (each for each in block.handlers if not isinstance(each.body[-1], ast.Raise))
-    return any(each.type is None or _CATCHES_A_REFUSAL.search(ast.unparse(each.type)) for each in handlers)
+    return any(each.type is None or _CATCHES_JAXS_ERROR.search(ast.unparse(each.type)) for each in handlers)
 
 
 def _only_logs(site: Site, callers: Sequence[Site], followed: set[ast.AST], place: int | None = None) -> bool:
     """Whether an expression's value ends in text, a log or a history, and reaches no branch and no array work.
 
     Args:
-        callers: The calls that lead to its function, innermost first.
-        followed: The uses of variables that were looked at already. This adds to them.
+        callers: The calls that lead to the expression's function, innermost first.
+        followed: The uses of variables that were looked at already. New ones are added to the set.
         place: If the expression is a tuple, where the value is in it.
     """
     if _is_in_output(site):
         return True
-    while _hands_on(site):
+    while _stays_plain(site):
         items: list[ast.AST] = [*site.parent.node.elts] if isinstance(site.parent.node, ast.Tuple) else []
         site, place = site.parent, items.index(site.node) if items else None
     match site.parent.node:
@@ -87,23 +101,20 @@ def _is_kept_for_logs(target: Site, callers: Sequence[Site], followed: set[ast.A
 
 
 def _decides_nothing(history: Site) -> bool:
-    """Whether no condition reads it, as one for early stopping would, and no arithmetic that may be on arrays."""
-    uses = _uses(history)
-    return not any(_is_condition(around) for use in uses for around in use.outwards()) and not any(
-        map(_is_operand, uses)
-    )
+    """Whether a history is used in no condition, such as one for early stopping, and in no arithmetic on arrays."""
+    return not any(_is_operand(use) or any(map(_is_condition, use.outwards())) for use in _uses(history))
 
 
 def _is_operand(site: Site) -> bool:
     if _is_in_output(site):
         return False
-    while _hands_on(site):
+    while _stays_plain(site):
         site = site.parent
     return isinstance(site.parent.node, ast.BinOp)
 
 
 def _uses(target: Site) -> list[Site]:
-    """Where its function reads a variable or an attribute. For `history["loss"]`, that is `history`."""
+    """The places in the same function that read an assigned target. For `history["loss"]`, those of `history`."""
     node = target.node
     while isinstance(node, ast.Subscript):
         node = node.value
@@ -127,16 +138,16 @@ def _is_in_output(site: Site) -> bool:
     return False
 
 
-def _hands_on(site: Site) -> bool:
+def _stays_plain(site: Site) -> bool:
     """Whether the expression around this one gives a plain Python value that is made from it."""
     match site.parent.node:
         case ast.BinOp(left, _, right):
             other = site.at(right if left is site.node else left)  # A variable may hold an array.
-            return isinstance(other.node, ast.Constant) or other.callee in (*_SUMMARIES, "item")
+            return isinstance(other.node, ast.Constant) or other.callee in (*_PLAIN_BUILTINS, "item")
         case ast.Subscript(value) | ast.Attribute(value):
             return value is site.node
         case ast.Call(called):
-            is_builtin = isinstance(called, ast.Name) and called.id in _SUMMARIES
+            is_builtin = isinstance(called, ast.Name) and called.id in _PLAIN_BUILTINS
             return called is site.node or is_builtin or _root(called) in _NUMBER_MODULES
     return isinstance(site.parent.node, _CONTAINERS)
 

@@ -22,12 +22,12 @@ class Replay:
     steps: Sequence[Step]
     results: Sequence[Atom]
     is_traced: bool = False
-    """Whether the calls come from a trace, so that the user's code has not made these very ones."""
+    """True if the calls come from a trace, so that the user's code has never made these exact calls."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stretch:
-    """Where a part is in its cell, and how much of the cell it is."""
+    """The lines that a part covers in its cell, and how often and for how long they ran."""
 
     label: str = ""
     """Such as `lines 1-3` or `the loop at line 4`."""
@@ -38,7 +38,7 @@ class Stretch:
 
 @dataclasses.dataclass
 class SeenCalls:
-    """What was measured of the code's own calls of one jitted function."""
+    """The times and the profile of the calls that the code itself made of one jitted function."""
 
     seconds: list[float] = dataclasses.field(default_factory=list)
     profiled: ProfiledCalls | None = None
@@ -54,9 +54,9 @@ class Record:
     outputs: Sequence[Any | None] = ()
     """The eager result for each output, or None where it is gone."""
     unrounded: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """By name, the NumPy inputs that JAX rounded, as the user gave them. A cell keeps them only if asked to."""
+    """By name, the NumPy inputs that JAX rounded, as the user gave them. Only for `--show numerics`."""
     ended_with: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """For an iteration, by name, what the inputs that the loop carries were when it ended."""
+    """For an iteration, by name, the values that the loop's carried inputs had when the loop ended."""
     replay: Replay | None = None
     partial: str | None = None
     """Why the program is less than all the array work that the code did, if it is."""
@@ -71,20 +71,26 @@ class Record:
     warm_seconds: float = 0.0
     """A rough guess at how long the code would take to run again."""
     is_released: bool = False
-    """Whether its arrays were let go, so that the program cannot be run."""
+    """Whether the record's arrays were released, so that the program cannot be run."""
     lifetimes: Sequence[Lifetimes] = ()
-    """Those of each of the cell's parts."""
+    """The lifetimes of the arrays, for each of the cell's parts."""
     stretch: Stretch = Stretch()
     seen_calls: Mapping[str, SeenCalls] = dataclasses.field(default_factory=dict)
-    """For each jitted function that the code called, by the digest of its body."""
+    """The measured calls of each jitted function, by the digest of its body."""
     is_explained: bool = False
     """Whether the NaN of a large model has been found already, so that the program is not evaluated op by op again."""
     whole: "Record | None" = None
-    """If the program is one call that was taken out of a record, that record. Only one of its calls has it; the
-    others have an empty record, so that the code's values are checked once."""
+    """If the program is one call that was taken out of a record, that record. Where several calls were taken out,
+    all but one have an empty record here, so that the code's values are checked once."""
     before: Sequence["Record"] = ()
     after: Sequence["Record"] = ()
     """If the program is one part of a cell, `before` and `after` are the other parts, in order."""
+
+    def with_each_part(self, **changes: Any) -> "Record":
+        """The record with the same fields changed in it and in its other parts."""
+        before = [dataclasses.replace(part, **changes) for part in self.before]
+        after = [dataclasses.replace(part, **changes) for part in self.after]
+        return dataclasses.replace(self, before=before, after=after, **changes)
 
     @property
     def has_run(self) -> bool:
@@ -97,5 +103,5 @@ class Record:
 
     @property
     def spans_processes(self) -> bool:
-        """If so, every rank must run the program equally often."""
+        """Whether other processes hold parts of its arrays. Every rank must then run the program equally often."""
         return jax.process_count() > 1 and any(map(arrays.spans_processes, (*self.inputs, *self.outputs)))

@@ -18,6 +18,8 @@ from tenzr_lab.program.program import Convention, Program, assemble
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
+    """The result of tracing a function."""
+
     program: Program
     inputs: Sequence[Any]
     """The leaves of the arguments that are not static."""
@@ -79,7 +81,7 @@ def program_of(jaxpr: jaxprs.Jaxpr, inputs: Sequence[Value], output_names: Seque
 
 
 def program_of_invocation(invocation: dispatch.Invocation) -> tuple[Program, list[bool]]:
-    """The program of a call to a jitted function, and which arguments it takes: as in `jax.jit`, those it uses."""
+    """The program of a call to a jitted function, and for each argument, whether `jax.jit` keeps it as an input."""
     jaxpr = invocation.jaxpr
     described = zip(invocation.names, jaxpr.in_avals, invocation.arguments, strict=True)
     inputs = [Value(name or f"arg{i}", aval, arrays.placement(data)) for i, (name, aval, data) in enumerate(described)]
@@ -106,9 +108,9 @@ def function_name(fn: Any) -> str:
 
 
 def origin(fn: Any) -> str:
-    """Tells one function from another, and stays the same when a function is edited and defined again."""
+    """A text that tells one function from another, and stays the same when the function is edited and redefined."""
     layers, name = [], function_name(fn)
-    for _ in range(32):
+    for _ in range(32):  # An object that has every attribute would be unwrapped for ever.
         code = getattr(fn, "__code__", None)
         layers.append(type(fn).__name__ if code is None else code.co_qualname)
         if code is not None and code.co_name == "<lambda>":
@@ -119,7 +121,7 @@ def origin(fn: Any) -> str:
 
 
 def parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
-    """What `fn` calls its first `count` positional arguments."""
+    """The names of the first `count` positional parameters of `fn`."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
@@ -155,6 +157,6 @@ def _input(name: str, leaf: Any) -> Value:
 
 
 def _stand_in(value: Value, leaf: Any) -> Any:
-    """What to trace with. With x64 off, a `ShapeDtypeStruct` would lose the 64 bits that an array keeps."""
+    """The argument to trace with. With x64 off, a `ShapeDtypeStruct` would lose the 64 bits that an array keeps."""
     is_narrowed = arrays.is_device_array(leaf) and jax.dtypes.canonicalize_dtype(leaf.dtype, True) != leaf.dtype
     return leaf if is_narrowed else arrays.specification(value.aval, value.placement)

@@ -1,7 +1,8 @@
 """Counting the turns of a loop, and noticing its end, while JAX runs unobserved at its plain speed.
 
-Only the loop's own frame is watched: through `sys.monitoring`, or on Python 3.11 through a trace function. Neither
-takes the place of a debugger's, a profiler's or a coverage tool's hook. Where no hook is free, there is no watch.
+A turn is one iteration. Only the loop's own frame is watched: through `sys.monitoring`, or on Python 3.11 through a
+trace function. Neither replaces the hook of a debugger, a profiler or a coverage tool. Where no hook is free, the
+recorder counts the loop's calls instead, which keeps them on JAX's slow path.
 """
 
 import ctypes
@@ -32,7 +33,7 @@ class TurnSizes:
         self._so_far, self._fewest, self._most = 0, math.inf, 0
 
     def end(self, calls_so_far: int, *, is_whole: bool = True) -> None:
-        """A turn is over. If it is not whole, only some of its calls were counted."""
+        """Note the end of a turn. `is_whole` is False if only some of its calls were counted."""
         size, self._so_far = calls_so_far - self._so_far, calls_so_far
         if size > self._most:
             self._most = size
@@ -57,7 +58,7 @@ class TurnCounter:
     ) -> None:
         self.turns = self._reported = 0
         self.why_lost = "a debugger or another tracer took over inside it"
-        """The reason, if the code ends and `on_end` has not been called."""
+        """Why the loop's end was missed. It is shown if the code ends before `on_end` has been called."""
         self.is_exact = True
         """False if turns that made no call of JAX may have gone by unseen."""
         self._frame: FrameType | None = frame
@@ -67,10 +68,10 @@ class TurnCounter:
         self.sizes = TurnSizes()
         steps = [s for s in bytecode.instructions(frame.f_code) if s.offset >= head and s.opname != "EXTENDED_ARG"]
         self._body = steps[1].offset if steps[0].opname == "FOR_ITER" else None
-        """In a `for` loop, where the iterator has given its item."""
+        """In a `for` loop, the offset at which the iterator has given its item."""
         self._calls_at_head: int | None = None
         self._left_out = 0
-        """The calls of that iterator. One over an array slices it now and then, which is none of the turn's work."""
+        """How many JAX calls that iterator made. Iterating over an array slices it, which is not a turn's work."""
 
     def stop(self) -> None:
         """Remove the hooks, and let go of the frame."""
@@ -79,7 +80,7 @@ class TurnCounter:
         self.sizes.end(self._calls.count() - self._left_out, is_whole=False)
 
     def new_turns(self) -> int:
-        """The turns since the last time that this was asked."""
+        """The number of turns since the last call of this method."""
         before, self._reported = self._reported, self.turns
         return self._reported - before
 
@@ -133,6 +134,8 @@ def watch(
 
 
 class _Monitored(TurnCounter):
+    """Counts turns with `sys.monitoring`."""
+
     def start(self, tool: int) -> TurnCounter:
         assert self._frame is not None
         self._tool, self._code, events = tool, self._frame.f_code, _monitoring.events
@@ -181,10 +184,11 @@ class _Pause:
 
 
 class _Traced(TurnCounter):
-    """A trace function halves the speed of all Python, so tracing pauses for each function that the loop calls.
+    """Counts turns with a trace function.
 
-    A pause ends when the function's frame is freed. A traceback can keep that frame for longer, so during a pause each
-    call of JAX checks that the frame is still on the stack.
+    A trace function halves the speed of all Python, so tracing pauses for each function that the loop calls. A pause
+    ends when the function's frame is freed. A traceback can keep that frame for longer, so during a pause each call of
+    JAX checks that the frame is still on the stack.
     """
 
     def start(self, affordable: int) -> TurnCounter:
@@ -194,17 +198,14 @@ class _Traced(TurnCounter):
         self._events = self._kept_frames = 0
         self._can_pause = self._has_called_jax = False
         self._pause: tuple[int, Callable[..., Any] | None, FrameType | None, int, int] | None = None
-        """Its number, the trace function to put back, the caller and the `id` of its frame, and the loop's offset."""
+        """The pause's number, the trace function to put back, the caller, the callee's `id`, and the loop's offset."""
         self._flags = frame.f_trace_lines, frame.f_trace_opcodes
         # Python would copy the variables before each event, and that copy would keep arrays alive.
         names.in_frame(frame)
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
         starts = dict(_start_of_run(frame.f_code, anchor) for anchor in self._anchors)
-        self._anchors, self._first_anchor, self._needs_opcodes = (
-            frozenset(starts),
-            min(starts),
-            not all(starts.values()),
-        )
+        self._anchors, self._first_anchor = frozenset(starts), min(starts)
+        self._needs_opcodes = not all(starts.values())
         frame.f_trace_lines, frame.f_trace_opcodes = True, self._needs_opcodes
         can_await, calls.checked_hook = frame.f_code.co_flags & inspect.CO_COROUTINE, self._on_jax_call
 
@@ -229,7 +230,7 @@ class _Traced(TurnCounter):
             sys.settrace(None)
             return pause
 
-        # It is freed if another trace function takes its place, as on `breakpoint()`, or if Ctrl-C lands in it.
+        # `on_call` is freed if another trace function takes its place, as on `breakpoint()`, or if Ctrl-C lands in it.
         self._on_call = weakref.ref(on_call, lambda _: self._end(False))
         frame.f_trace = self._on_event
         sys.settrace(on_call)
@@ -256,7 +257,7 @@ class _Traced(TurnCounter):
             frame.f_trace_opcodes = True  # The same instruction now gets an event of that kind too.
         elif event != "exception":
             offset = frame.f_lasti
-            # For a loop with very many lines and small calls in each turn, tracing is the dearer way.
+            # For a loop with very many lines and small calls in each turn, tracing costs more than observing.
             if offset == self._head and self._events > self._affordable * (self.turns + 4):
                 self._end(False)
             else:
@@ -266,7 +267,7 @@ class _Traced(TurnCounter):
                     frame.f_trace_opcodes = False
 
     def on_freed(self, number: int, current: FrameType | None) -> None:
-        """The frame of the pause with this number was freed while the frame `current` ran."""
+        """End the pause with this number, whose frame was freed while the frame `current` ran."""
         if self._pause is not None and self._pause[0] == number and self._frame is not None:
             _, _, caller, callee, offset = self._pause
             if current is caller and self._frame.f_lasti == offset:
@@ -290,7 +291,7 @@ class _Traced(TurnCounter):
         self._calls.hook()
 
     def _catch_up(self, paused_at: int, *, has_missed_a_call: bool) -> None:
-        """The loop's frame has gone on untraced, though no further than to its next call of JAX."""
+        """Count what the loop's frame did untraced. It has gone no further than to its next call of JAX."""
         assert self._frame is not None
         self.is_exact = False
         if (offset := self._frame.f_lasti) in self._span and _on_stack(id(self._frame)) is not None:

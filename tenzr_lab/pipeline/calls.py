@@ -12,7 +12,7 @@ from typing import Any
 
 from tenzr_lab.cache import borrowing
 from tenzr_lab.capture import building
-from tenzr_lab.capture.loops import LARGE_OPS
+from tenzr_lab.capture.kinds import LARGE_OPS
 from tenzr_lab.capture.record import Record, Replay, SeenCalls, Stretch
 from tenzr_lab.compat import arrays, jaxprs, settings
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
@@ -24,9 +24,9 @@ from tenzr_lab.program.evaluate import evaluate
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Step, Value, count_ops, needed_for
 from tenzr_lab.program.source import line_in
 
-_MAX_CALLS = 3
-_MAX_NUMBERS = 32
-_MAX_BYTES = 64 * 10**6
+_MAX_CALLS = 3  # Each call that is taken out of the code becomes a part of the report.
+_MAX_NUMBERS = 32  # In JAX's form each number is an input, so a small call with more numbers is compiled anew.
+_MAX_BYTES = 64 * 10**6  # The most memory to spend on computing a call's dropped operands again.
 
 _NOT_WHOLE = Wording(
     "limit",
@@ -57,10 +57,10 @@ def as_jax_compiled(record: Record, file: str, *, may_split: bool) -> list[Recor
     data.update(zip(program.results, record.outputs, strict=False))
 
     def is_costly(op: Op) -> bool:
-        """Compiling it with other ops would be slow, or the result could not be run for lack of its inputs."""
-        return is_large(op) or (
-            jaxprs.is_jitted_by_user(op.call) and any(arrays.is_deleted(data.get(a)) for a in op.inputs)
-        )
+        """Whether compiling a call with the other ops would be slow, or useless since its inputs are gone."""
+        if not jaxprs.is_jitted_by_user(op.call):
+            return False
+        return is_large(op) or any(arrays.is_deleted(data.get(atom)) for atom in op.inputs)
 
     if (op := only_call(record)) is not None:
         numbers = sum(isinstance(atom, Constant) for atom in op.inputs)
@@ -152,7 +152,7 @@ def _of_call(record: Record, op: Op, data: Mapping[Atom, Any]) -> Record:
 
 
 def seen_of(record: Record, op: Op) -> SeenCalls:
-    """What was measured of the code's own calls of this op's function."""
+    """The times and the profile of the code's own calls of this op's function."""
     return record.seen_calls.get(op.operator.bodies[0].digest) or SeenCalls()
 
 
@@ -171,17 +171,16 @@ def with_own_calls(
     for own in profiled:
         if (body := recorded_body(own.call)) is not None:
             seen[body_of(body).digest].profiled = own
-    before, after = ([dataclasses.replace(r, seen_calls=seen) for r in rs] for rs in (record.before, record.after))
-    return dataclasses.replace(record, seen_calls=seen, before=before, after=after)
+    return record.with_each_part(seen_calls=seen)
 
 
 def _name(atom: Atom, otherwise: str) -> str:
-    """An intermediate result is called `%3`, which is no name for an input or an output."""
+    """The atom's name, unless it has only a number such as `%3`, as an intermediate result does."""
     return atom.name if isinstance(atom, Value) and not atom.name.startswith("%") else otherwise
 
 
 def _placement(atom: Atom, array: Any | None, inputs: Sequence[Value]) -> Any | None:
-    """An intermediate result that is gone is taken to be where the code's inputs are, if that is one device."""
+    """Where an operand is. One that is gone is assumed to be with the code's inputs, if those are on one device."""
     if isinstance(atom, Value) and (atom.placement is not None or atom in inputs):
         return atom.placement
     if array is not None:

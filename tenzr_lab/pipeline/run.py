@@ -10,14 +10,13 @@ from typing import Any
 from jax.errors import JaxRuntimeError
 
 from tenzr_lab import notes
-from tenzr_lab.analysis.costs import waits
+from tenzr_lab.analysis.costs import stopwatches
 from tenzr_lab.analysis.numerics import checks, endings
 from tenzr_lab.cache.cache import misses_since
 from tenzr_lab.capture import outputs
+from tenzr_lab.capture.inputs import MAX_COPIED_BYTES
 from tenzr_lab.capture.nonfinite import NonFiniteWatch
 from tenzr_lab.capture.record import Record
-from tenzr_lab.capture.recorder import Recorder
-from tenzr_lab.capture.values import MAX_COPIED_BYTES
 from tenzr_lab.compat import features, observing
 from tenzr_lab.compilers import target
 from tenzr_lab.findings import Findings, Outcome, Script
@@ -25,6 +24,7 @@ from tenzr_lab.introspect import names, objects
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline import accounting, advising, analyses, calls, edits, parts
+from tenzr_lab.pipeline.metered import MeteredRecorder
 from tenzr_lab.pipeline.options import Options
 from tenzr_lab.pipeline.session import Session
 from tenzr_lab.pipeline.subject import Subject, origin_of, title_of
@@ -41,6 +41,7 @@ class Run:
         text: The code's source.
         variables: Returns the variables that the code sees, as they are at that moment.
         cell: The code in a form that can run again, if there is one.
+        point: In a sweep, the values of its axes for this run.
         script: Given if the code is a whole script, whose set-up is left out of the report.
     """
 
@@ -78,34 +79,33 @@ class Run:
         elif cell is not None and not point:
             self._adviser = advising.Adviser(options, file, cell, self._notes)
         name, origin = options.name or title_of(text), origin_of(text, options)
-        self._subject, self._known = Subject(name, origin, file, rerun, point, text, unrounded, code), known
-        self._recorder = accounting.MeteredRecorder(
-            known, file, options.max_ops, session.compiles.stale_note, session.last_runs
-        )
-        self._recorder.meter, self._recorder.donations = self._meter, session.compiles.donations
-        self._recorder.for_numerics, self._recorder.keeps_dropped = "numerics" in options.show, bool(cell or script)
-        self._recorder.is_script = script is not None
-        self._watch = NonFiniteWatch(waits.would_mend_a_stopwatch, is_asked="numerics" in options.show)
+        self._subject = Subject(name, origin, file, rerun, point, text, unrounded, code)
+        self._watch = NonFiniteWatch(stopwatches.would_mend_a_stopwatch, is_asked="numerics" in options.show)
         self._profiler = CallProfiler()
-        self._recorder.other_holders = (self._watch.held, self._profiler.held)
-
-    @property
-    def recorder(self) -> Recorder:
-        return self._recorder
+        self.recorder = MeteredRecorder(
+            known,
+            file,
+            options,
+            self._meter,
+            session.compiles,
+            (self._watch.held, self._profiler.held),
+            keeps_dropped=bool(cell or script),
+            is_script=script is not None,
+        )
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Step 1: the code runs as ordinary JAX, while its ops and JAX's own compiles are noted."""
+        """Run the code inside this context. It runs as ordinary JAX, while its ops and JAX's compiles are noted."""
         start = time.perf_counter()
-        recording = self._recorder.recording() if self._can_record else contextlib.nullcontext()
+        recording = self.recorder.recording() if self._can_record else contextlib.nullcontext()
         try:
             with (
                 self._session.compiles.counting_into(self._compiles),
-                self._meter.measuring(),
+                self._meter.measuring(self.recorder.held_if_partial),
                 self._watching(),
                 recording,
             ):
-                self._watch.root = self._recorder.root
+                self._watch.root = self.recorder.root
                 yield
         except BaseException as error:
             try:
@@ -114,16 +114,15 @@ class Run:
                     options = dataclasses.replace(self._options, limits=Limits.after(time.perf_counter() - start))
                     found += filter(None, [self._first_bad_step(Record(None), options, ended_badly=True)])
                 if found:
-                    self.after_error = Outcome(
-                        Findings(notes=found, script=self._script).with_sources(self._subject.file)
-                    )
+                    findings = Findings(notes=found, script=self._script)
+                    self.after_error = Outcome(findings.with_sources(self._subject.file))
             finally:
                 self._release()
             raise
         self._seconds = time.perf_counter() - start
 
     def outcome(self, value: Any = None) -> Outcome:
-        """The other steps. `value` is that of the code's last expression."""
+        """Build, compile, compare, time and analyse the record. `value` is the value of the code's last expression."""
         record, totals = Record(None), self._compiles.totals()
         options = dataclasses.replace(self._options, limits=Limits.after(self._seconds))
         try:
@@ -133,7 +132,7 @@ class Run:
             if features.works(features.Feature.RECORDING):
                 with attempt("building the program", self._notes), objects.collector_paused():
                     try:
-                        record = outputs.finish(self._recorder, self._text, self._variables(), options.only, value)
+                        record = outputs.finish(self.recorder, self._text, self._variables(), options.only, value)
                     except JaxRuntimeError as error:  # An op failed in the background, and the code did not wait.
                         if not (found := self._explained(error)):
                             raise
@@ -145,10 +144,11 @@ class Run:
                 record = dataclasses.replace(record, notes=(*record.notes, *recompiled))
             ending: Sequence[str] = ()
             with attempt("checking the variables for NaN", self._notes):
-                if all(note.kind != "memory" for note in self._notes):  # Or some of them have no data.
-                    ending = endings.not_finite(record, self._text, self._variables(), self._known)
+                if all(note.kind != "memory" for note in self._notes):  # After such an error, some have no data.
+                    ending = endings.not_finite(record, self._text, self._variables(), self.recorder.known)
             with attempt("timing the code's own calls", self._notes):
-                record = calls.with_own_calls(record, self._meter.finished_calls(), self._profiler.found.values())
+                finished = self._meter.device.finished_calls()
+                record = calls.with_own_calls(record, finished, self._profiler.found.values())
             if options.compile_budget is not None:
                 least = self._seconds if options.has_compile_budget else options.limits.seconds
                 options = dataclasses.replace(options, compile_budget=max(options.compile_budget, least))
@@ -177,7 +177,7 @@ class Run:
             yield
 
     def _first_bad_step(self, record: Record, options: Options, *, ended_badly: bool) -> Note | None:
-        """The note on where a loop first made a NaN. Eager code that was all recorded is searched whole."""
+        """The note on where a loop first made a NaN. None if the record has it all, and so is searched instead."""
         is_whole = record.program is not None and all(note.kind not in ("loop", "limit") for note in record.notes)
         bad = [call for call in self._watch.bad_calls() if call.is_jitted or (ended_badly and not is_whole)]
         if not bad or (is_whole and not any(call.step for call in bad)):
@@ -189,7 +189,7 @@ class Run:
         return None
 
     def _with_ending(self, outcome: Outcome, step: Note | None, ending: Sequence[str]) -> Outcome:
-        """Add the note on a loop's NaN. `ending` names what a cell that was not all recorded left with one."""
+        """Add the note on a loop's NaN. `ending` names the variables that hold a NaN after a partial recording."""
         file, was_watched = self._subject.file, self._watch.has_seen_all
 
         def noted(findings: Findings) -> Findings:
@@ -203,13 +203,14 @@ class Run:
         return outcome.changed(noted)
 
     def _explained(self, error: BaseException) -> list[Note]:
+        """The notes on the cause of an error of the user's code, if the cause is known."""
         found: list[Note] = []
         if self._options.target and target.lacks_cudnn(error):
             found.append(Note("target", None, target.NO_CUDNN))
         if isinstance(error, JaxRuntimeError | ValueError):  # A jitted function's fast path raises the second.
             with attempt("finding what filled the memory", found):
                 explain = analyses.resolve("analysis.costs.exhaustion:explain")
-                found += explain(error, self._recorder, self._variables(), self._subject.file)
+                found += explain(error, self.recorder, self._variables(), self._subject.file)
         if isinstance(error, RuntimeError | ValueError):
             with attempt("finding the line that donated an array", found):
                 found += self._session.compiles.donations.explain(error, self._text, self._subject.file)
@@ -217,7 +218,7 @@ class Run:
 
     def _release(self) -> None:
         self._meter.stop()
-        self._recorder.release()
+        self.recorder.release()
         self._watch.release()
         self._profiler.found.clear()
         self._adviser = None

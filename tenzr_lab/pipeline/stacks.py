@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from tenzr_lab.analysis.costs.account import RECORDING, Key
+from tenzr_lab.analysis.costs.account import RECORDER, Key
 from tenzr_lab.analysis.costs.samples import Frames
 from tenzr_lab.compat import activity, private, sources
 from tenzr_lab.introspect import sampling
@@ -24,19 +24,21 @@ NAMELESS = ("<lambda>", "<unnamed function>")
 
 
 class Place(NamedTuple):
+    """The phase, function and line that one stack points to."""
+
     key: Key
-    """Its phase is `python` if the stack shows nothing else."""
+    """The phase is `python` if the stack shows nothing else."""
     site: object
     """Tells one call in the source from another."""
     callee: str
-    """What the user's innermost frame is calling."""
+    """The name that the user's innermost frame is calling."""
     is_in_jax: bool = False
     is_in_numpy: bool = False
     is_on_slow_path: bool = False
     frames: Frames = ()
 
     def name_for(self, function: str) -> str:
-        """A function without a name goes by the name that it was called by."""
+        """The name to show for a function. A lambda gets the name that it was called by."""
         return self.callee if function in NAMELESS and self.callee else function
 
 
@@ -64,12 +66,12 @@ class Sample:
 
 
 def read(stack: sampling.Stack, file: str, *, is_sample: bool) -> Place:
-    """`file` is the cell's. Outside a sample, the innermost frames are the workbench's hooks, and say nothing."""
+    """`file` is the cell's. Unless the stack is a sample, its innermost frames are our own hooks, and are ignored."""
     stack = [frame for frame in stack if not _is_passed_through(frame[0].co_filename)]
     own = [index for index, (code, _) in enumerate(stack) if code.co_filename == file]
     if not own:
         is_own = bool(stack) and sources.is_own_file(stack[0][0].co_filename) and is_sample
-        return Place(Key("workbench", RECORDING) if is_own else Key("python"), None, "")
+        return Place(RECORDER if is_own else Key("python"), None, "")
     stack = stack[: own[-1] + 1]
     frames = tuple(frame for frame in stack if _is_users(frame[0].co_filename))
     return _place(stack, own, is_sample=is_sample)._replace(frames=frames)
@@ -77,9 +79,7 @@ def read(stack: sampling.Stack, file: str, *, is_sample: bool) -> Place:
 
 def library_called(stack: sampling.Stack) -> str:
     """The module of the library, other than JAX, that the user's innermost frame is calling. Empty if there is none."""
-    files = [
-        code.co_filename for code, _ in itertools.takewhile(lambda frame: not _is_users(frame[0].co_filename), stack)
-    ]
+    files = list(itertools.takewhile(lambda file: not _is_users(file), (code.co_filename for code, _ in stack)))
     file = next((file for file in reversed(files) if not sources.is_internal(file)), "")
     return file.rpartition(f"-packages{os.sep}")[2].replace(os.sep, ".")
 
@@ -103,8 +103,9 @@ def _place(stack: sampling.Stack, own: Sequence[int], *, is_sample: bool) -> Pla
     if any(sources.is_own_file(code.co_filename) for code in innermost):
         if any(code.co_filename.endswith(_TZ_JIT) for code in inside) and any(map(_is_lookup, inside)):
             return Place(Key("compile", callee, line_from(0)), site, callee)
-        if not _runs_for_the_user(innermost):
-            return Place(Key("workbench", RECORDING), site, callee)
+        # `tz.jit` runs the user's function, whereas the workbench's other frames do its own work.
+        if not all(code.co_filename.endswith(_TZ_JIT) for code in innermost if sources.is_own_file(code.co_filename)):
+            return Place(RECORDER, site, callee)
     is_in_jax = sources.is_jax_file(stack[0][0].co_filename)
     if stages:
         outermost = stages[-1]
@@ -126,16 +127,11 @@ def _is_passed_through(file: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_users(file: str) -> bool:
-    return file != "<string>" and sources.is_user_file(file)  # As a dataclass's `__init__` is.
+    return file != "<string>" and sources.is_user_file(file)  # A dataclass's `__init__` has that file name.
 
 
 def _is_lookup(code: CodeType) -> bool:
     return code.co_name == "find_or_compile"
-
-
-def _runs_for_the_user(inside: Sequence[CodeType]) -> bool:
-    """`tz.jit` runs the user's function, whereas the workbench's other frames do its own work."""
-    return all(code.co_filename.endswith(_TZ_JIT) for code in inside if sources.is_own_file(code.co_filename))
 
 
 def _first_name(codes: Iterable[CodeType]) -> str:

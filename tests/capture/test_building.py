@@ -8,7 +8,6 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.capture import building, loops
-from tenzr_lab.pipeline import session
 from tenzr_lab.program.ir import walk
 from tests.support.shell import TRANSFORMER, kinds
 
@@ -70,11 +69,9 @@ def described(report):
 
 
 def built_anew(nb, cell):
-    kept, session.current().last_runs = session.current().last_runs, building.LastRuns()
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "last_run", lambda *_: building.LastRun())
         return nb.tenzr(cell)
-    finally:
-        session.current().last_runs = kept
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -146,11 +143,13 @@ def test_a_re_run_has_its_own_number_in_a_traceback(nb):
         assert re.search(rf"In ?\[{number}\]|input-{number}-", shown)
 
 
-def test_the_last_run_keeps_no_array_that_a_function_closed_over(nb):
+def test_the_last_run_keeps_no_array_that_a_function_closed_over(nb, monkeypatch):
+    runs = []
+    monkeypatch.setattr(building, "last_run", lambda *_: runs.append(building.LastRun()) or runs[-1])
     nb.run("table = jnp.arange(777.0)\nf = jax.jit(lambda v: v.sum() + table)")
     nb.tenzr("y = f(x)\nz = y + 1")
     nb.tenzr("z = x + 1")
-    assert [len(run.tapes) for run in session.current().last_runs._runs.values()] == [0, 1]
+    assert [len(run.tapes) for run in runs] == [0, 1]
 
 
 def test_calls_are_searched_for_a_loop_only_once_the_code_has_gone_round_many_times(nb, monkeypatch):

@@ -32,7 +32,7 @@ def large(monkeypatch):
 
 @pytest.fixture
 def too_large_to_copy(monkeypatch):
-    monkeypatch.setattr("tenzr_lab.capture.values.MAX_COPIED_BYTES", 16)
+    monkeypatch.setattr("tenzr_lab.capture.inputs.MAX_COPIED_BYTES", 16)
     monkeypatch.setattr("tenzr_lab.pipeline.benchmark._SHORTEST_OWN_CALL", 0.0)
 
 

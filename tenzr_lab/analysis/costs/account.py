@@ -18,15 +18,20 @@ RECORDING = "recording"
 REPORTING = "this report"
 EARLIER_WORK = "earlier work"
 """Stands for the function of what the device still had to do when the code began."""
-_CARRIED_SAMPLES = 2
+SLOW_SECONDS = 0.2
+"""A function that takes this long to trace, lower and compile has its ops counted by line."""
+_CARRIED_SAMPLES = 2  # A gap between spans that has no sample of its own uses one from at most this far back.
 
 
 class Key(NamedTuple):
-    """What some time was spent on."""
+    """The phase, function and line that some time was spent on."""
 
     phase: Phase
     function: str = ""
     line: int | None = None
+
+
+RECORDER = Key("workbench", RECORDING)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +43,7 @@ class AccountRow:
     count: int | None = None
     """How many traces, compiles or calls; None where they were not counted."""
     is_after: bool = False
-    """Whether it came after the code's last line."""
+    """Whether this time came after the code's last line."""
 
 
 def by_phase(rows: Iterable[Mapping[Any, Any]]) -> dict[str, float]:
@@ -71,7 +76,7 @@ class Account:
     """False if the device was still running the code's work when the account was closed."""
 
     def extended(self, until: float, running: Mapping[str, float] | None = None) -> "Account":
-        """With the time since, which is the workbench's, except while the device ran what the code had left it."""
+        """The account up to a later moment. The added time is the report's, except for the device's `running`."""
         late = [AccountRow("run", name, None, seconds, is_after=True) for name, seconds in (running or {}).items()]
         others = [entry for entry in self.entries if (entry.phase, entry.function) != ("workbench", REPORTING)]
         total = sum(entry.seconds for entry in self.entries) + until - self.until
@@ -87,26 +92,29 @@ class PhaseSpan(NamedTuple):
     end: float
     key: Key
     before: Key | None = None
-    """What led up to it, if no sample says."""
+    """The key for the gap before this span, if no sample falls into that gap."""
 
 
 class StackSample(NamedTuple):
+    """A sample of the code's thread, as `samples.interpreted` reads it."""
+
     time: float
     key: Key
-    """What the stack shows."""
     waits_for: Mapping[str, float]
     """The functions that a wait at this moment is for, each with its share."""
     is_waiting: bool
     """Whether the thread was somewhere that can wait for the device."""
     is_device_busy: bool
     idle: float
+    """The share of the time since the sample before that the thread spent off the CPU."""
     is_prompt: bool
+    """Whether the thread had let go of the GIL, in a call of the device, when the sample was due."""
     can_block: bool
     """False if the functions run on the calling thread, so that time off the CPU was only a wait for a core."""
 
 
 def cover(spans: list[PhaseSpan], new: PhaseSpan) -> None:
-    """Add the span that has just ended. Of those inside it, only a compile stays, or any stage inside a call."""
+    """Add a span that has just ended. It replaces the spans inside it, except compiles and the stages in a call."""
     if not spans or spans[-1].end <= new.start:  # The usual case.
         return spans.append(new) if new.end > new.start else None
     inside = []
@@ -129,7 +137,7 @@ def cover(spans: list[PhaseSpan], new: PhaseSpan) -> None:
 def packed(end: float, running: float, recording: float, key: Key, before: Key) -> list[PhaseSpan]:
     """Two spans up to `end`, for the seconds that several calls took in all, and for those of their hooks."""
     middle = end - recording
-    return [PhaseSpan(middle - running, middle, key, before), PhaseSpan(middle, end, Key("workbench", RECORDING))]
+    return [PhaseSpan(middle - running, middle, key, before), PhaseSpan(middle, end, RECORDER)]
 
 
 def apportion(start: float, end: float, spans: Sequence[PhaseSpan], samples: Sequence[StackSample]) -> dict[Key, float]:
@@ -170,7 +178,7 @@ def apportion(start: float, end: float, spans: Sequence[PhaseSpan], samples: Seq
 def _pieces(
     start: float, end: float, spans: Sequence[PhaseSpan], samples: Sequence[StackSample]
 ) -> Iterator[tuple[float, float, Key, StackSample | None, bool]]:
-    """The time, cut at each sample and each end of a span: its length, end, key and sample, and if it is a span's."""
+    """Cut the time at each sample and span. Each piece is its length, end, key, sample, and whether it is in a span."""
     times, starts = [sample.time for sample in samples], [span.start for span in spans]
 
     def is_between_spans(index: int) -> bool:
@@ -193,6 +201,7 @@ def _pieces(
 
 
 def _stretches(start: float, end: float, spans: Sequence[PhaseSpan]) -> Iterator[tuple[float, float, Key, bool]]:
+    """The spans and the gaps between them: the start, end and key of each, and whether it is a span."""
     for span in spans:
         if span.start > start:
             yield start, span.start, span.before or Key("python", "", span.key.line), False

@@ -15,15 +15,25 @@ from types import CodeType
 from typing import NamedTuple
 
 from tenzr_lab.analysis.costs.account import Key, StackSample
+from tenzr_lab.compat import private
 
 LOOP_BACKLOG = "<loop>"
 """Stands for the function of the calls that a folded loop left on the device."""
 _MAX_IN_FLIGHT = 32  # PJRT makes Python wait once a device has so many unfinished calls.
-_MAX_NAMED = 3
+_MAX_NAMED = 3  # If more functions could explain a long wait, naming them all would say nothing.
 _MARGIN = 1.5  # A cost that was measured in a few turns is trusted to within this factor.
 
 Frames = tuple[tuple[CodeType, int], ...]
 """The code and bytecode offset of each of the user's frames, innermost first."""
+
+
+def location(frame: tuple[CodeType, int]) -> tuple[int, int, int, int]:
+    """The line and column at which a frame's current expression starts, and those at which it ends."""
+    return tuple(private.Traceback.code_addr2location(*frame))
+
+
+def innermost_line(frames: Frames, file: str) -> int | None:
+    return next((location(frame)[0] for frame in frames if frame[0].co_filename == file), None)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +51,8 @@ class Step:
 
 
 class SeenCall(NamedTuple):
+    """A call that the recorder observed."""
+
     start: float
     end: float
     function: str
@@ -49,7 +61,7 @@ class SeenCall(NamedTuple):
     """The seconds that the recorder's hooks had taken, up to this call's end."""
     step: Step | None = None
     arrays: int = 0
-    """How many operands and results it has."""
+    """How many operands and results the call has."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +79,7 @@ class Observation(NamedTuple):
 
     time: float
     key: Key
-    """What the stack shows. Its phase is `run` in a wait, and in a call of a known function, which it then names."""
+    """The phase is `run` in a wait, and in a call of a known function, which the key then names."""
     idle: float
     is_prompt: bool
     device: str | None
@@ -85,7 +97,7 @@ class _Turn:
     """What one turn of a loop is expected to do."""
 
     length: float
-    """How long it takes Python."""
+    """How long Python takes for the turn."""
     device_seconds: float
     """The device's time for the calls that most turns make."""
     calls: int
@@ -97,6 +109,7 @@ class _Turn:
 
 
 def interpreted(start: float, observations: Sequence[Observation], calls: Sequence[SeenCall]) -> Iterator[StackSample]:
+    """For each observation, whether the thread was waiting for the device, and for which functions."""
     pairs = list(itertools.pairwise([Observation(start, Key("python"), 0.0, False, None), *observations]))
     costs = functools.cache(lambda: _seconds_per_call(pairs, calls))
     turn_of = functools.cache(lambda loop: _turn(loop, costs()))

@@ -1,30 +1,32 @@
-"""The notes on who waits for whom: a device that waits for a loop's Python, and a stopwatch that does not wait."""
+"""The note `overhead`: in a loop around a jitted function, the device spends most of its time waiting for Python."""
 
-import ast
 import collections
-import functools
 import itertools
 import linecache
-import re
 import statistics
-import sys
-import time
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CodeType
-from typing import NamedTuple
 
 from tenzr_lab import units
 from tenzr_lab.analysis.costs.account import PhaseSpan, StackSample, apportion
-from tenzr_lab.analysis.costs.samples import Frames, Observation, SeenCall, SeenLoop, Step, sampled_on_device
-from tenzr_lab.compat import private, sources
+from tenzr_lab.analysis.costs.samples import (
+    Frames,
+    Observation,
+    SeenCall,
+    SeenLoop,
+    Step,
+    innermost_line,
+    location,
+    sampled_on_device,
+)
 from tenzr_lab.introspect import sampling
-from tenzr_lab.introspect.parsing import FUNCTIONS, Site, file_named, span_of
 from tenzr_lab.notes import Note, Wording
 
 _LEAST_IDLE = 0.1  # Seconds. A loop that loses less is not worth a note.
-_LEAST_TURNS, _MANY_CALLS, _MANY_ARRAYS = 3, 10_000, 400
-_LEAST_LEFT = 0.002
+_LEAST_TURNS = 3  # Not counting the first two, which may compile.
+# From this many calls, or this many arrays in a call, JAX's own dispatch is worth a note.
+_MANY_CALLS, _MANY_ARRAYS = 10_000, 400
 _MAX_NOTES = 3
 
 _IDLE = "the device is idle for about {share:.0%} of the loop around {function}: each call "
@@ -42,14 +44,6 @@ _FIXES = {
     "equinox": "eqx.filter_jit sorts the leaves of its arguments on every call; call jax.tree.flatten once before the "
     f"loop and pass the list of leaves, or {_SCAN}",
 }
-_STOPPED_EARLY = Wording(
-    "timer",
-    "the stopwatch{where} did not wait for the device, which ran {function} for {about} {left:seconds} more. JAX "
-    "returns before its results are ready; call jax.block_until_ready(...) on them before the stopwatch stops",
-)
-_CLOCK_NAMES = ("perf_counter", "perf_counter_ns", "time", "time_ns", "monotonic", "monotonic_ns")
-_READS_A_RESULT = re.compile(r"block_until_ready|device_get|\bfloat\(|\.item\(|\bnp\.(as)?array\(")
-_TIMER_BLOCK = re.compile("timer|timed|timing|timeit|stopwatch", re.IGNORECASE)
 
 
 def overhead_notes(
@@ -92,9 +86,13 @@ def overhead_notes(
         if frames and not _is_the_call(frames[0], step.frames[0]):
             text, (code, _) = _text(frames[0]), frames[0]
             where = "" if code.co_filename == file else f" ({code.co_name}, line {_line(frames[0])})"
-            found.append(_AT_A_LINE.at(_line_in(frames, file), text, text=units.clip(text, 60), where=where, **facts))
+            found.append(
+                _AT_A_LINE.at(innermost_line(frames, file), text, text=units.clip(text, 60), where=where, **facts)
+            )
         elif fix := _fix(step, own, count, idle / count / unit):
-            found.append(_AROUND_THE_CALL.at(_line_in(step.frames, file), _text(step.frames[0]), fix=fix, **facts))
+            found.append(
+                _AROUND_THE_CALL.at(innermost_line(step.frames, file), _text(step.frames[0]), fix=fix, **facts)
+            )
     return found[:_MAX_NOTES]
 
 
@@ -110,7 +108,7 @@ def _spent(
 
 
 def _device_seconds(calls: Sequence[SeenCall], observed: Sequence[Observation], unit: float) -> dict[str, float]:
-    """For a call of each function. Python lets go of the GIL when it calls the device, so samples miss short work."""
+    """The device's time for one call of each function. Samples miss short work, so the probes count too."""
     times = collections.defaultdict(list)
     for call in calls:
         probes = call.step.probes if call.step is not None else []
@@ -144,9 +142,9 @@ def _python_at(
 
 
 def _is_the_call(frame: tuple[CodeType, int], call: tuple[CodeType, int]) -> bool:
-    """Storing a call's results frees the old arrays, which belongs to the call."""
+    """Whether a frame is making the call or storing its results. Storing frees the old arrays, a cost of the call."""
     is_on_its_line = frame[0] is call[0] and _line(frame) == _line(call)
-    return is_on_its_line and (_span(frame) == _span(call) or not sampling.callee(*frame))
+    return is_on_its_line and (location(frame) == location(call) or not sampling.callee(*frame))
 
 
 def _fix(step: Step, seen: Sequence[SeenCall], count: float, each: float) -> str | None:
@@ -165,138 +163,9 @@ def _fix(step: Step, seen: Sequence[SeenCall], count: float, each: float) -> str
     return f"A call is smaller than JAX's dispatch; give it more work, or {_SCAN}" if count >= _MANY_CALLS else None
 
 
-class Moment(NamedTuple):
-    """What one sample shows of the cell's thread and of the device."""
-
-    seconds: float
-    frames: Frames
-    """Empty once the code is over."""
-    function: str
-    called_from: Frames
-    """Where the call that the device is running was made. Empty if it is idle."""
-
-
-class _Stopwatch(NamedTuple):
-    start: Site
-    stop: Site
-    callers: Frames
-    """The frames outside the one that reads the clock."""
-
-    def is_running(self, frames: Frames) -> bool:
-        depth = len(frames) - len(self.callers) - 1
-        if depth < 0 or frames[depth + 1 :] != self.callers or frames[depth][0].co_filename != self.start.file.name:
-            return False
-        return _end(self.start) <= _span(frames[depth])[2:] <= _end(self.stop)
-
-
-def timer_notes(moments: Sequence[Moment], file: str, *, is_finished: bool) -> list[Note]:
-    """A note for each pair of clock readings around a call that the device was still running after the second."""
-    around = {frames: _stopwatch_around(frames) for frames in {moment.called_from for moment in moments}}
-    left: dict[_Stopwatch, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for moment in moments:
-        if (watch := around[moment.called_from]) is not None and not watch.is_running(moment.frames):
-            left[watch][moment.function] += moment.seconds  # type: ignore[assignment]
-    found = []
-    for watch, functions in left.items():
-        measured = sum(moment.seconds for moment in moments if watch.is_running(moment.frames))
-        if functions.total() > max(_LEAST_LEFT, measured / 10):
-            stop, is_here = watch.stop, watch.stop.file.name == file
-            note = _STOPPED_EARLY.at(
-                stop.line if is_here else _line_in(watch.callers, file),
-                stop.line_text,
-                where=f" that starts on line {watch.start.line}" if is_here else f" at `{stop.line_text}`",
-                function=functions.most_common(1)[0][0] or "the timed calls",
-                about="about" if is_finished else "at least",
-                left=functions.total(),
-            )
-            found.append(note)
-    return found[:_MAX_NOTES]
-
-
-def would_mend_a_stopwatch(stack: sources.Traceback) -> bool:
-    """Whether a call is timed by a stopwatch that seems not to wait. Waiting for the call would change its reading."""
-    if (watch := _stopwatch_around(tuple(sources.user_calls(stack)))) is None:
-        return False
-    lines = linecache.getlines(watch.stop.file.name)[watch.start.line - 1 : _end(watch.stop)[0]]
-    return not _READS_A_RESULT.search("".join(lines))
-
-
-def _stopwatch_around(frames: Frames) -> _Stopwatch | None:
-    """The innermost one. If it is read several times, as for the dispatch and then the whole, the last one counts."""
-    for depth, frame in enumerate(frames):
-        if (file := file_named(frame[0].co_filename)) and (node := file.node_at(_span(frame))):
-            call = Site(file, node)
-            pairs = [*_readings(call.at(call.function)), *_timer_blocks(call)]
-            if pairs := [pair for pair in pairs if _end(pair[0]) < _end(call) <= _end(pair[1])]:
-                return _Stopwatch(*max(pairs, key=lambda pair: (_end(pair[0]), _end(pair[1]))), frames[depth + 1 :])
-    return None
-
-
-@functools.lru_cache(maxsize=32)
-def _readings(scope: Site) -> list[tuple[Site, Site]]:
-    """The pairs of clock readings whose difference a function, or a cell, takes."""
-    nodes, pairs = list(_own_nodes(scope.node)), []
-    assigned = collections.defaultdict(list)
-    for node in nodes:
-        if isinstance(node, ast.Assign) and _is_reading(node.value):
-            assigned[ast.unparse(node.targets[0])].append(scope.at(node.value))
-
-    def reading(node: ast.expr) -> Site | None:
-        if not isinstance(node, (ast.Name, ast.Attribute)):
-            return scope.at(node) if _is_reading(node) else None
-        earlier = (site for site in assigned[ast.unparse(node)] if _end(site) < _end(scope.at(node)))
-        return max(earlier, key=_end, default=None)
-
-    for node in nodes if assigned else ():
-        is_difference = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
-        if is_difference and (stop := reading(node.left)) and (start := reading(node.right)):  # type: ignore[attr-defined]
-            # A reading that only some turns of a loop make is a log of progress.
-            blocks = (site for site in stop.outwards() if isinstance(site.node, (ast.If, ast.For, ast.While)))
-            if all(block.contains(start) for block in blocks):
-                pairs.append((start, stop))
-    return pairs
-
-
-def _timer_blocks(call: Site) -> Iterator[tuple[Site, Site]]:
-    """`with timer():` reads the clock at both of its ends."""
-    for site in call.outwards():
-        for item in site.node.items if isinstance(site.node, ast.With) else ():
-            if _TIMER_BLOCK.search(site.at(item.context_expr).callee):
-                yield site.at(item.context_expr), site
-
-
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    waiting = [scope]
-    while waiting:
-        yield (node := waiting.pop())
-        waiting += [child for child in ast.iter_child_nodes(node) if not isinstance(child, FUNCTIONS)]
-
-
-def _is_reading(node: ast.AST) -> bool:
-    match node:
-        case ast.Call(ast.Attribute(attr=name) | ast.Name(name), [], []):
-            value = vars(sys.modules["__main__"]).get(name)  # After `from time import perf_counter as clock`.
-            is_alias = any(value is getattr(time, clock) for clock in _CLOCK_NAMES)
-            return is_alias or name in (*_CLOCK_NAMES, "default_timer", "timer", "now")
-    return False
-
-
-def _end(site: Site) -> tuple[int, int]:
-    """Python evaluates expressions in the order in which they end."""
-    return span_of(site.node)[2:]
-
-
-def _span(frame: tuple[CodeType, int]) -> tuple[int, int, int, int]:
-    return tuple(private.Traceback.code_addr2location(*frame))
-
-
 def _line(frame: tuple[CodeType, int]) -> int:
-    return _span(frame)[0]
+    return location(frame)[0]
 
 
 def _text(frame: tuple[CodeType, int]) -> str:
     return linecache.getline(frame[0].co_filename, _line(frame)).strip()
-
-
-def _line_in(frames: Frames, file: str) -> int | None:
-    return next((_line(frame) for frame in frames if frame[0].co_filename == file), None)
