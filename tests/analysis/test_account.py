@@ -1,4 +1,8 @@
-"""Sleeps give lower bounds that hold however busy the machine is. Accuracy is in `benchmarks/account.py`."""
+"""No test here races the device or compares shares of real time.
+
+Sleeps give lower bounds, events hold the device's work back, and shares are checked on made-up samples.
+Accuracy is in `benchmarks/account.py`.
+"""
 
 import gc
 import random
@@ -18,17 +22,76 @@ from tenzr_lab import units
 from tenzr_lab.analysis.costs import account, samples
 from tenzr_lab.analysis.costs.account import Key, PhaseSpan
 from tenzr_lab.analysis.costs.samples import Observation, SeenCall, SeenLoop
+from tenzr_lab.capture import outputs
+from tenzr_lab.capture.kinds import kind_of
 from tenzr_lab.capture.tape import Tape
 from tenzr_lab.compat import activity, jaxprs, observing, sources
 from tenzr_lab.introspect.sampling import callee
 from tenzr_lab.pipeline import stacks
 from tenzr_lab.pipeline.accounting import Meter
+from tenzr_lab.pipeline.sample_log import SampleLog
 
-CHURN = """
-churn = jax.jit(lambda a: lax.fori_loop(0, 150, lambda i, b: jnp.tanh(b @ a), a))
-big = jnp.eye(400)
-float(churn(big).sum());
-"""
+
+@pytest.fixture
+def gated(nb, monkeypatch):
+    """Gives the notebook device work that cannot end too early.
+
+    After a call of this fixture, `held` is unfinished until `release.set()`, and then for `linger` more seconds.
+    `churn(held)` also waits for `go.set()`, and then takes 0.3 s.
+    """
+    release, go = threading.Event(), threading.Event()
+
+    def blocked_until(event, seconds):
+        def wait(a):
+            if threading.current_thread() is not threading.main_thread():
+                event.wait(60)
+                time.sleep(seconds())
+            return a
+
+        return lambda a: jax.pure_callback(wait, jax.ShapeDtypeStruct(a.shape, a.dtype), a)
+
+    hold = jax.jit(blocked_until(release, lambda: nb.ns["linger"]))
+    head_start = jax.jit(lambda a: jax.lax.fori_loop(0, 50, lambda _, b: jnp.tanh(b @ a), a)[0, :4])
+
+    def start():
+        # JAX runs a callback on the calling thread if the operands are ready, and that attempt is then made again.
+        while (held := hold(head_start(jnp.eye(400)))).is_ready():
+            pass
+        nb.ns["held"] = held
+
+    monkeypatch.setattr(jax, "effects_barrier", lambda: None)  # The notebook would wait for `held` after each cell.
+    nb.ns.update(release=release, go=go, linger=0, body=blocked_until(go, lambda: 0.3))
+    nb.run("@jax.jit\ndef churn(a):\n    return body(a)\nheld = churn(x)")
+    yield start
+    release.set()
+    go.set()
+    jax.block_until_ready(nb.ns["held"])
+
+
+def after_the_last_line(monkeypatch, action):
+    finish = outputs.finish
+    monkeypatch.setattr(outputs, "finish", lambda *given: action() or finish(*given))
+
+
+def observations(count, key, **fields):
+    """Samples that are 4 ms apart. They find the thread off the CPU, unless the fields say otherwise."""
+    return [Observation(0.0, key, 1.0, True, None)._replace(**fields)] * count
+
+
+def spent_on(found, calls=()):
+    found = [each._replace(time=0.004 * number) for number, each in enumerate(found, 1)]
+    return account.apportion(0, found[-1].time, [], list(samples.interpreted(0, found, calls)))
+
+
+def running(spent, function):
+    return sum(seconds for key, seconds in spent.items() if key[:2] == ("run", function))
+
+
+def seen_loop(function, each, rare="", rare_seconds=None):
+    """A loop whose first 64 turns each called `function`. With `rare_seconds`, one of them called `rare` too."""
+    calls = [SeenCall(turn * each, (turn + 1) * each, function, True, 0) for turn in range(-64, 0)]
+    calls += [] if rare_seconds is None else [SeenCall(-rare_seconds, 0, rare, True, 0)]
+    return SeenLoop(calls, 64, {name: name for name in (function, rare) if name})
 
 
 def seconds(report, phase, function=None, line=None):
@@ -62,10 +125,11 @@ def test_the_tracing_of_an_eager_gradient_is_tracing(nb):
 
 
 @pytest.mark.parametrize("wait", ["float(y)", "y.block_until_ready()", "np.asarray(y)", "y.item()"])
-def test_a_wait_goes_to_the_function_and_the_line_that_waited(nb, wait):
-    nb.run(CHURN)
-    top = nb.tenzr(f"y = churn(big).sum()\nz = {wait}").account.query("phase == 'run'").iloc[0]
-    assert (top.function, top.line) == ("churn", 2)
+def test_a_wait_goes_to_the_function_and_the_line_that_waited(nb, gated, wait):
+    nb.run("held.sum()")
+    gated()
+    report = nb.tenzr(f"y = churn(held).sum(); release.set()\nz = go.set() or {wait}")
+    assert seconds(report, "run", "churn", 2) >= 0.1
 
 
 @pytest.mark.parametrize(
@@ -90,26 +154,26 @@ def test_searching_the_heap_for_a_function_counts_as_recording(nb, monkeypatch):
     search = gc.get_referrers
     monkeypatch.setattr(gc, "get_referrers", lambda *given: time.sleep(0.3) or search(*given))
     report = nb.tenzr("y = f(x)")
-    assert seconds(report, "workbench", "recording") >= 0.3 > seconds(report, "run")
+    assert seconds(report, "workbench", "recording") >= 0.3
 
 
-def test_a_folded_loop_runs_its_function(nb):
-    nb.run(CHURN.replace("150", "2"))
-    report = nb.tenzr("for _ in range(150):\n    big = churn(big)\n    big.block_until_ready()")
-    top = report.account.query("phase != 'workbench'").iloc[0]
-    assert (top.phase, top.function) == ("run", "churn")
+def test_a_folded_loop_runs_its_function():
+    loop = seen_loop("churn", 0.004)
+    spent = spent_on(observations(100, Key("run", "", 3), loop=loop, turns=1), loop.calls)
+    assert spent[Key("run", "churn", 3)] == pytest.approx(0.4)
 
 
-def test_dispatch_stays_asynchronous_and_sleep_stays_python(nb):
-    nb.run(CHURN)
-    report = nb.tenzr("y = churn(churn(big))\nwas_ready = y.is_ready()\ntime.sleep(0.1)")
+def test_dispatch_stays_asynchronous_and_sleep_stays_python(nb, gated):
+    gated()
+    report = nb.tenzr("y = churn(held)\nwas_ready = y.is_ready()\ntime.sleep(0.2)\nrelease.set(); go.set()")
     assert not nb.ns["was_ready"] and seconds(report, "python", line=3) >= 0.08
 
 
-def test_a_loop_of_python_with_a_tiny_op_is_python(nb):
-    nb.run("tiny = jax.jit(lambda v: -v)\ntiny(x);")
-    report = nb.tenzr("for _ in range(200):\n    x = tiny(x)\n    s = sum(range(50_000))")
-    assert seconds(report, "python") > seconds(report, "run")
+def test_a_loop_of_python_with_a_tiny_op_is_python():
+    """Python holds the GIL, so the samples come late, and all find the thread in the op, where it next lets go."""
+    loop = seen_loop("tiny", 1e-5)
+    found = observations(100, Key("run", "tiny", 2), idle=0.0, is_prompt=False, loop=loop, turns=4)
+    assert spent_on(found, loop.calls)[Key("python")] == pytest.approx(0.4)
 
 
 def test_tz_jit_compiles_like_any_function(nb):
@@ -117,67 +181,80 @@ def test_tz_jit_compiles_like_any_function(nb):
     assert seconds(nb.tenzr("y = f(x)"), "compile", "f") > 0
 
 
-def test_the_bar_covers_the_work_that_was_left_running(nb):
-    nb.run(CHURN)
-    report = nb.tenzr("y = churn(big)\nwas_ready = y.is_ready()")
+def test_the_bar_covers_the_work_that_was_left_running(nb, gated, monkeypatch):
+    gated()
+    after_the_last_line(monkeypatch, nb.ns["go"].set)
+    report = nb.tenzr("y = churn(held)\nrelease.set()\nwas_ready = y.is_ready()")
     total = report.account.query("function != 'this report'").seconds.sum()
     assert not nb.ns["was_ready"] and not report.account.query("function == 'churn' and line.isna()").empty
     assert f"The cell took {units.seconds(total)} " in bar(report) and " running " in bar(report)
 
 
-def test_work_that_outlasts_the_report_makes_the_total_a_lower_bound(nb):
-    nb.run(CHURN + "slow = jax.jit(lambda a: churn(churn(a))).lower(big).compile()")
-    report = nb.tenzr("y = slow(big)")
-    assert nb.ns["y"].is_ready() or "The cell took at least" in bar(report)
-    nb.ns["y"].block_until_ready()
+def test_work_that_outlasts_the_report_makes_the_total_a_lower_bound(nb, gated):
+    nb.run("ahead = jax.jit(lambda a: a + 1).lower(held).compile()")
+    gated()
+    report = nb.tenzr("y = ahead(held)")
+    assert not nb.ns["y"].is_ready() and "The cell took at least" in bar(report)
 
 
-@pytest.mark.parametrize("cell", ["z = float((y + 1)[0, 0])", "z = y + 1", "z = np.asarray(y)\nw = x + 1"])
-def test_a_wait_for_an_earlier_cell_is_not_charged_to_this_one(nb, cell):
-    nb.run(CHURN.replace("150", "400") + f"y = big\n{cell}")
-    nb.run("y = churn(big)")
-    report = nb.tenzr(cell)
-    assert seconds(report, "run", "earlier work") > seconds(report, "run") / 2
-    assert "waiting for earlier work" in bar(report)
+@pytest.mark.parametrize("cell", ["z = float((held + 1)[0])", "z = held + 1", "z = np.asarray(held)\nw = x + 1"])
+def test_a_wait_for_an_earlier_cell_is_not_charged_to_this_one(nb, gated, cell):
+    nb.run(f"linger = 0.4\n{cell}")
+    gated()
+    report = nb.tenzr(f"release.set()\n{cell}")
+    assert seconds(report, "run", "earlier work") >= 0.2 and "waiting for earlier work" in bar(report)
 
 
-def test_a_cell_that_starts_nothing_does_not_count_earlier_work(nb):
-    nb.run(CHURN + "y = churn(big)")
+def test_a_cell_that_starts_nothing_does_not_count_earlier_work(nb, gated):
+    gated()
     report = nb.tenzr("n = 1")
-    assert seconds(report, "run") == 0 and "at least" not in bar(report)
-    nb.ns["y"].block_until_ready()
+    assert not nb.ns["held"].is_ready() and seconds(report, "run") == 0 and "at least" not in bar(report)
+
+
+@pytest.mark.parametrize("rare_seconds", [None, 1.0], ids=["never seen", "seen once"])
+@pytest.mark.parametrize(
+    ("key", "device"),
+    [(Key("run", "", 3), None), (Key("run", "inc", 2), None), (Key("run", "", 4), samples.LOOP_BACKLOG)],
+    ids=["its result is read", "the next calls block behind it", "it outlasts the loop"],
+)
+def test_a_rare_heavy_call_in_a_folded_loop_goes_to_its_function(key, device, rare_seconds):
+    loop = seen_loop("inc", 1e-4, "churn", rare_seconds)
+    turning = observations(2, Key("run", "inc", 2), idle=0.0, loop=loop, turns=40)
+    spent = spent_on(turning + observations(250, key, loop=loop, device=device), loop.calls)
+    assert running(spent, "churn") > 0.95 and running(spent, "inc") < 0.05
 
 
 @pytest.mark.parametrize(
     "rarely",
     [
-        "if i == 99: s = float(churn(big).sum())",
-        "if i == 99: h = churn(big)",  # The loop's next calls block behind it.
-        "if i == 149: h = churn(big)",  # It outlasts the cell.
+        "if i == 99: h = churn(big)",
         "if i == 99: s = float(evaluate())",
         "if i == 99: s = float(tools.rate(big)[0, 0])",
-        "if i in (20, 99): s = float(churn(big).sum())",
     ],
 )
-def test_a_rare_heavy_call_in_a_folded_loop_goes_to_its_function(nb, rarely):
+def test_a_folded_loop_knows_the_jitted_function_that_it_has_not_called_yet(nb, monkeypatch, rarely):
     nb.run("""
         import types
         @jax.jit
         def churn(a):
-            return lax.fori_loop(0, 600, lambda i, b: jnp.tanh(b @ a), a)
+            return a @ a
         def evaluate():
             return churn(big).sum()
-        big, inc, tools = jnp.eye(400), jax.jit(lambda v: v + 1), types.SimpleNamespace(rate=churn)
-        inc(x), float(evaluate()), float(big[0, 0])
+        big, inc, tools = jnp.eye(4), jax.jit(lambda v: v + 1), types.SimpleNamespace(rate=churn)
     """)
-    report = nb.tenzr(f"for i in range(150):\n    x = inc(x)\n    {rarely}")
-    assert seconds(report, "run", "churn") > 3 * seconds(report, "run", "inc")
+    loops, folded = [], SampleLog.folded
+    monkeypatch.setattr(SampleLog, "folded", lambda log, loop, watch: loops.append(loop) or folded(log, loop, watch))
+    nb.tenzr(f"for i in range(150):\n    x = inc(x)\n    {rarely}")
+    (loop,) = loops
+    assert set(loop.jitted.values()) == {"inc", "churn"}
+    assert [call.function for call in loop.calls] == ["inc"] * loop.turns
 
 
-def test_a_cheap_rare_call_is_not_blamed_for_the_backlog_of_the_loop(nb):
-    nb.run(CHURN.replace("150", "3") + "peek = jax.jit(lambda a: a[0, 0])\nfloat(peek(big))")
-    report = nb.tenzr("for i in range(170):\n    big = churn(big)\n    if i % 80 == 79: s = float(peek(big))")
-    assert seconds(report, "run", "churn") > 3 * seconds(report, "run", "peek")
+def test_a_cheap_rare_call_is_not_blamed_for_the_backlog_of_the_loop():
+    loop = seen_loop("churn", 0.01, "peek")
+    queueing = observations(1, Key("run", "churn", 2), idle=0.0, loop=loop, turns=30)
+    spent = spent_on(queueing + observations(75, Key("run", "", 3), loop=loop), loop.calls)
+    assert running(spent, "churn") >= 0.3 and running(spent, "peek") == 0
 
 
 def test_passing_through_the_idle_recorder_is_not_recording():
@@ -191,17 +268,25 @@ def test_passing_through_the_idle_recorder_is_not_recording():
     assert stacks.read(stack, __file__, is_sample=True).key == Key("workbench", "recording")
 
 
-def test_a_long_folded_loop_is_not_called_recording(nb):
+def test_jaxs_own_python_in_a_folded_loop_is_not_called_recording(nb):
     nb.run("""
-        step, rows = jax.jit(lambda v, batch: v + batch.sum(0)), jnp.ones((8, 4))
+        import sys
+        step, rows, seen = jax.jit(lambda v, batch: v + batch.sum(0)), jnp.ones((8, 4)), []
+        def sample(frame, *_):
+            seen.append([])
+            while frame is not None:
+                seen[-1].append((frame.f_code, frame.f_lasti))
+                frame = frame.f_back
         def train(v):
-            for _ in range(4000):
+            for i in range(100):
+                sys.setprofile(sample if i == 90 else None)
                 v = step(v, rows[:4])
             return v
-        step(x, rows[:4])
     """)
-    report = nb.tenzr("y = train(x)")
-    assert seconds(report, "workbench", "recording") < seconds(report, "python") + seconds(report, "run")
+    nb.tenzr("y = train(x)")
+    file = nb.ns["train"].__code__.co_filename
+    in_jax = [stack for stack in nb.ns["seen"] if sources.is_jax_file(stack[0][0].co_filename)]
+    assert {stacks.read(stack, file, is_sample=True).key.phase for stack in in_jax} == {"python"}
 
 
 def test_the_screen_has_one_time_for_one_compile(nb):
@@ -221,11 +306,17 @@ def test_two_compile_times_have_two_names(nb):
     assert f"compiling {units.seconds(report.compiles.seconds.sum())}" in bar(report)
 
 
-def test_an_unfinished_result_can_be_donated_and_dies_on_time(nb):
-    nb.run(CHURN + "import weakref\nbump = jax.jit(lambda a: a + 1, donate_argnums=0)")
-    nb.tenzr(
-        "y = churn(big)\nz = bump(y)\nwas_donated = y.is_deleted()\nr = weakref.ref(churn(big))\ndied = r() is None"
-    )
+def test_an_unfinished_result_can_be_donated_and_dies_on_time(nb, gated):
+    nb.run("import weakref\nbump = jax.jit(lambda a: a + 1, donate_argnums=0)\nbump(churn(x))")
+    gated()
+    nb.tenzr("""
+        y = churn(held)
+        z = bump(y)
+        was_donated = y.is_deleted()
+        r = weakref.ref(churn(held))
+        died = r() is None
+        release.set(); go.set()
+    """)
     assert nb.ns["was_donated"] and nb.ns["died"]
 
 
@@ -233,12 +324,12 @@ def test_the_meter_keeps_no_jaxpr_of_a_call_alive():
     x, meter = jnp.ones(3), Meter(__file__)
     (equation,) = jax.make_jaxpr(jax.jit(lambda v: jax.lax.sin(v)))(x).eqns
     call, body = jaxprs.current_call(equation.primitive, equation.params), weakref.ref(equation.params["jaxpr"])
-    meter.starting(call, [x], sources.stack_traceback(), time.perf_counter())
-    meter.returned(call, [x], [x.block_until_ready()], time.perf_counter())
+    meter.log.starting(call, kind_of(call), [x], sources.stack_traceback(), time.perf_counter())
+    meter.log.returned(call, [x], [x.block_until_ready()], time.perf_counter())
     del call, equation
     for _ in range(3):  # Each of JAX's weak caches frees the key of the next.
         gc.collect()
-    assert body() is None and len(meter.finished_calls()) == 1
+    assert body() is None and len(meter.device.finished_calls()) == 1
 
 
 def test_calls_between_two_samples_keep_their_own_rows(nb):
@@ -345,6 +436,6 @@ def test_the_tables_shares_are_of_the_cell_and_its_names_are_the_users(nb):
 
 
 def test_a_slow_function_that_closes_over_a_ref_is_not_read(nb, monkeypatch):
-    monkeypatch.setattr("tenzr_lab.pipeline.accounting._SLOW", 0.0)
+    monkeypatch.setattr("tenzr_lab.pipeline.call_log.SLOW_SECONDS", 0.0)
     nb.run("r = jax.new_ref(x)\n@jax.jit\ndef bump(v):\n    r[...] += v\n    return r[0]")
     assert "bump" in set(nb.tenzr("y = bump(x)").account.function)
