@@ -29,7 +29,7 @@ class CacheState:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """One program of a cell, and what it compiled to. It holds none of the cell's values."""
+    """One program of a cell, with its executable and the results of its analyses. It holds no array."""
 
     program: Program
     choice: CompilerChoice
@@ -40,18 +40,19 @@ class Part:
     pending_stablehlo: str | None = None
     """The program's StableHLO, while its compile is still running."""
     agrees: bool | None = None
+    """Whether the executable's results match those of the code. None if they were not compared."""
     row: Row | None = None
     """This run's timings."""
     shardings: Sequence[Any] = ()
-    """On several devices, how the code's own inputs and then its outputs were spread; None for one that is gone."""
+    """On several devices, the shardings of the code's own inputs and then its outputs; None for a freed array."""
     lifetimes: Sequence[Lifetimes] = ()
-    """If the code was recorded, when the arrays of each of its parts were made and freed."""
+    """For each part of a recorded cell, when its arrays were made and freed. Empty if the code was only traced."""
     made: Sequence[weakref.ref[Any]] = ()
     """Weak references to the outputs that the code computed, by which `tz.check` recognises an answer."""
     donating_program: Program | None = None
-    """If the code donates inputs, which `executable` never does, the program that donates them."""
+    """The program with the code's donations, if the code donates inputs. `executable` never consumes its inputs."""
     is_compiled_donating: bool = False
-    """Whether `executable` was compiled from `donating_program`, and only hands it copies of the inputs."""
+    """Whether `executable` was compiled from `donating_program`, and donates copies of the inputs."""
     name: str = ""
     """The label that `--name` gave the run."""
     results: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -68,7 +69,7 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Values:
-    """What an analysis needs to run a part's program again. It is gone once the report is made."""
+    """The arrays and limits with which an analysis can run a part's program again. A report does not keep them."""
 
     record: Record
     """The program's inputs, and the outputs that the cell computed."""
@@ -77,8 +78,8 @@ class Values:
     budget: float
     cache: Cache
     has_budget: bool = False
-    """Whether the budget was asked for."""
+    """Whether the user set the budget."""
     may_run: bool = True
     """False if the executable must not run. The record's inputs and outputs may then be gone."""
     profiled: ProfiledCalls | None = None
-    """In that case, what the profiler captured of the code's own calls, if the program is one call."""
+    """The profile of the code's own calls, if the executable must not run and the program is one jitted call."""

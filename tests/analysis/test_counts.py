@@ -13,7 +13,8 @@ from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import tenzr_lab as tz
-from tenzr_lab.analysis.costs import counts, work
+from tenzr_lab.analysis.costs import counts, kernel_work, op_work
+from tenzr_lab.analysis.costs.formulas import Work
 from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.pipeline import analyses
@@ -31,7 +32,7 @@ TABLE, ROW_BYTES = of(8192, 1024), 4096
 
 def counted(fn, *args):
     program = tz.trace(fn, *args)
-    return work.of_program(program), work.of_module(hlo.of_executable(tz.compile(program)))
+    return op_work.of_program(program), kernel_work.of_module(hlo.of_executable(tz.compile(program)))
 
 
 def steps(a, length=100):
@@ -68,7 +69,7 @@ def test_flops_as_written_and_as_compiled(fn, args, expected):
 def lowered_flops(fn, *args, platform="cpu"):
     """The count from HLO that no pass has rewritten. Lowering needs no device of that platform."""
     lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,))
-    return work.of_module(hlo.parse(lowered.compiler_ir("hlo").as_hlo_module().to_string())).flops
+    return kernel_work.of_module(hlo.parse(lowered.compiler_ir("hlo").as_hlo_module().to_string())).flops
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -97,7 +98,7 @@ def test_a_convolution_counts_the_products_of_real_elements(seed):
             cases.append((lambda x, w, g, f=convolve: jax.vjp(f, x, w)[1](g), (image, kernel, output), 2 * expected))
         for fn, args, flops in cases:
             assert lowered_flops(fn, *args) == flops
-            assert work.of_program(tz.trace(fn, *args)).flops == flops
+            assert op_work.of_program(tz.trace(fn, *args)).flops == flops
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ def test_cudnns_attention_counts_its_products(layout, mask, window):
     product = 2 * batch * heads * pairs * width
     for fn, more, expected in ((forward, [], 2 * product), (backward, [of(batch, heads, queries), q, q], 4 * product)):
         args = q, k, k, *unused, *more
-        assert work.of_program(tz.trace(fn, *args)).flops == expected
+        assert op_work.of_program(tz.trace(fn, *args)).flops == expected
         assert lowered_flops(fn, *args, platform="cuda") == expected
 
 
@@ -183,19 +184,19 @@ def test_traffic(fn, args, unfused, compiled):
 
 def test_an_update_of_a_donated_array_moves_only_the_new_values():
     text = jax.jit(lambda t, row: t.at[3].set(row), donate_argnums=0).lower(TABLE, of(1024)).compile().as_text()
-    assert work.of_module(hlo.parse(text)).bytes == pytest.approx(2 * ROW_BYTES, rel=0.02)
+    assert kernel_work.of_module(hlo.parse(text)).bytes == pytest.approx(2 * ROW_BYTES, rel=0.02)
 
 
 def test_work_that_the_compiler_removed_is_not_counted():
     program = tz.trace(lambda a: [a @ a for _ in range(8)], A)
-    assert work.of_program(program).flops == 8 * MATMUL
+    assert op_work.of_program(program).flops == 8 * MATMUL
     assert counts.flops(program, tz.compile(program)) == (MATMUL, True)
 
 
 def test_kernels_in_a_loop_are_launched_once_a_step():
     module = hlo.of_executable(tz.compile(tz.trace(steps, A)))
-    (kernel,) = (step for step in module.scheduled() if step.is_kernel and work.flops_of(module, step))
-    assert work.of_kernel(module, kernel) == work.Work(MATMUL, 3 * MATRIX_BYTES)
+    (kernel,) = (step for step in module.scheduled() if step.is_kernel and kernel_work.flops_of(module, step))
+    assert kernel_work.of_kernel(module, kernel) == Work(MATMUL, 3 * MATRIX_BYTES)
     assert module.launches[kernel.name] == 100
 
 

@@ -1,4 +1,4 @@
-"""XLA's dump for a part."""
+"""XLA's dumps for a part, which each take one compile outside the cache."""
 
 import jax.numpy as jnp
 
@@ -6,6 +6,8 @@ import tenzr_lab as tz
 from tenzr_lab.analysis.stages import dump
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compilers import files
+from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.program.sites import Locator
 
 
 def part_of(fn):
@@ -15,6 +17,7 @@ def part_of(fn):
 def test_a_dump_is_compiled_once_and_is_no_lookup():
     first = part_of(lambda x: jnp.tanh(x) * 2)
     before = tz.get_cache().stats()
+    assert dump.of_part(first, may_compile=False) is None
     found = dump.of_part(first)
     assert tz.get_cache().stats() == before
     (kernel,) = (step for step in found.module.scheduled() if step.is_kernel)
@@ -23,8 +26,16 @@ def test_a_dump_is_compiled_once_and_is_no_lookup():
     assert all(data.startswith(b"\x7fELF") for data in found.files.ending(".o").values())
 
     again = part_of(lambda y: jnp.tanh(y) * 2)
-    assert dump.of_part(again).files is found.files
-    assert "lambda y" in dump.of_part(again).locator.source(found.module.location(kernel)).text
+    assert dump.of_part(again, may_compile=False).files is found.files
+    assert "lambda y" in Locator(found.sites, again.program.ops).source(found.module.location(kernel)).text
+
+
+def test_passes_are_compiled_once_and_have_each_programs_names(monkeypatch):
+    first = tz.explore(lambda before: jnp.tanh(before) * 2, jnp.ones(8), no_time=True).passes()
+    report = tz.explore(lambda after: jnp.tanh(after) * 2, jnp.ones(8), no_time=True)
+    monkeypatch.setattr(CompilerChoice, "start", None)
+    assert any("%before" in each.diff for each in first)
+    assert [each.diff for each in report.passes()] == [each.diff.replace("%before", "%after") for each in first]
 
 
 def test_a_file_that_has_only_the_modules_name_is_kept(tmp_path):

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import tenzr_lab as tz
 from tenzr_lab import units
-from tenzr_lab.analysis.costs import counts, memory
+from tenzr_lab.analysis.costs import compiled_peak, counts, memory
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import buffers, dump
 from tenzr_lab.api.report import findings_of
@@ -212,7 +212,7 @@ def test_memory_compiles_nothing_and_a_hit_works_nothing_out_again(nb, compiles,
     assert report.memory.is_whole and not compiles
 
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "_compiled", None)
+        patch.setattr(compiled_peak, "_usage", None)
         again = nb.tenzr(f"{cell}  # again", "--no-time --show memory").memory
     assert again.at_peak.bytes.tolist() == report.memory.at_peak.bytes.tolist()
     assert again.at_peak.query("kind == 'input'").source.tolist() == [f"{cell}  # again"]

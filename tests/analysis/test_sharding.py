@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 import tenzr_lab as tz
-from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs import kernel_work
 from tenzr_lab.analysis.stages import hlo, sharding
 from tenzr_lab.program.sites import Locator, Sites
 from tests.support.manual import examples
@@ -77,7 +77,7 @@ def test_collectives_in_the_background_and_in_a_fusion():
     found = sharding.of_module(module, Locator(Sites([], [], [], []), []))
     assert [(c.kind, c.bytes, c.inserted) for c in found] == [("all-gather", 32, False), ("reduce-scatter", 16, True)]
     assert module.kernel_count == 2
-    assert work.of_module(module).bytes == 2 * (48 + 48)
+    assert kernel_work.of_module(module).bytes == 2 * (48 + 48)
 
 
 @pytest.mark.parametrize("name", ["plugin", "iree"])

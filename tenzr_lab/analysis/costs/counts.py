@@ -9,21 +9,20 @@ import jax
 import psutil
 
 from tenzr_lab import memos
-from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs import kernel_work, op_work
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, recompiling, sharding
 from tenzr_lab.compilers.protocol import Executable
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
 
-# The files with a control group's limit and with its use, and the prefix of the figures that include its subgroups.
-_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-_CGROUP_V2 = "memory.max", "memory.current", ""
+# An array inside a library's kernel is worth a mention if it has more bytes than this, and than this share of the peak.
+_LIBRARY_BYTES, _LIBRARY_SHARE = 10**6, 1 / 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """None and NaN mean unknown."""
+    """The figures of `report.counts`. None and NaN mean unknown."""
 
     ops: int
     kernels: int | None = None
@@ -37,20 +36,20 @@ class Counts:
 
 
 def counts(part: Part, *, may_compile: bool = True) -> Counts:
-    """The peak of code that donates can take one more compile. If that is not allowed, it is unknown."""
+    """A part's figures. The peak of code that donates can take another compile, and is unknown if it may not."""
     program, executable = part.program, part.executable
     if executable is None:
-        return Counts(program.op_count, flops=work.of_program(program).flops)
+        return Counts(program.op_count, flops=op_work.of_program(program).flops)
     module = hlo.of_executable(executable)
     is_spread = executable.compiled.shardings is not None or module.devices > 1
     return Counts(
-        program.op_count,
-        module.kernel_count if module.entry else None,
-        _collective_count(program, executable) if is_spread else None,
-        traffic(program, executable),
-        flops(program, executable)[0],
-        _peak_as_written(part, may_compile=may_compile),
-        0 if (inside := in_library_kernel(executable)) is None else inside.nbytes,
+        ops=program.op_count,
+        kernels=module.kernel_count if module.entry else None,
+        collectives=_collective_count(program, executable) if is_spread else None,
+        traffic=traffic(program, executable),
+        flops=flops(program, executable)[0],
+        peak=_peak_with_donation(part, may_compile=may_compile),
+        library_bytes=0 if (inside := in_library_kernel(executable)) is None else inside.nbytes,
     )
 
 
@@ -59,13 +58,12 @@ def _collective_count(program: Program, executable: Executable) -> int:
     return len(sharding.collectives(program, executable))
 
 
-def _peak_as_written(part: Part, *, may_compile: bool) -> float:
-    if part.donating_program is not None and part.row is not None and part.row.donates:
-        return part.row.peak_bytes
-    if part.donating_program is not None and not (
-        may_compile or part.is_compiled_donating or part.results.get("memory")
-    ):
-        return math.nan
+def _peak_with_donation(part: Part, *, may_compile: bool) -> float:
+    if part.donating_program is not None:
+        if part.row is not None and part.row.donates:
+            return part.row.peak_bytes
+        if not (may_compile or part.is_compiled_donating or part.results.get("memory")):
+            return math.nan
     executable = recompiling.as_donated(part).executable
     return math.nan if executable is None else peak(executable)
 
@@ -76,12 +74,14 @@ def in_library_kernel(executable: Executable) -> hlo.Instruction | None:
     That library allocates for itself, which XLA does not count. It may work in tiles, or on the whole array.
     """
     largest = _largest_library_product(hlo.of_executable(executable))
-    return largest if largest is not None and largest.nbytes > max(10**6, peak(executable) / 4) else None
+    if largest is None or largest.nbytes <= max(_LIBRARY_BYTES, _LIBRARY_SHARE * peak(executable)):
+        return None
+    return largest
 
 
 @memos.by_identity
 def _largest_library_product(module: hlo.HloModule) -> hlo.Instruction | None:
-    kernels = (step for step in module.scheduled() if step.opcode == "fusion" and "__ynn_fusion" in step.text)
+    kernels = (step for step in module.kernels if step.opcode == "fusion" and "__ynn_fusion" in step.text)
     products = (step for kernel in kernels for step in module.inside(kernel) if step.opcode == "dot")
     return max((step for step in products if not step.is_root), key=lambda step: step.nbytes, default=None)
 
@@ -99,15 +99,15 @@ def untimed_rows(part: Part) -> list[Row]:
         backend_s=backend,
         flops=flops(part.program, executable)[0],
         traffic_bytes=math.nan if moved is None else moved[1],
-        peak_bytes=_peak_as_written(part, may_compile=False),
+        peak_bytes=_peak_with_donation(part, may_compile=False),
     )
     return [row]
 
 
 def traffic(program: Program, executable: Executable) -> tuple[float, float] | None:
     """The bytes read and written on all devices: with each op on its own, and as compiled."""
-    after = work.of_module(hlo.of_executable(executable)).bytes
-    return None if math.isnan(after) else (work.of_program(program).bytes, after)
+    after = kernel_work.of_module(hlo.of_executable(executable)).bytes
+    return None if math.isnan(after) else (op_work.of_program(program).bytes, after)
 
 
 def flops(program: Program, executable: Executable) -> tuple[float, bool]:
@@ -115,7 +115,7 @@ def flops(program: Program, executable: Executable) -> tuple[float, bool]:
 
     Work that the compiler removed does not count, and neither does work that it chose to do twice.
     """
-    written, compiled = work.of_program(program).flops, work.of_module(hlo.of_executable(executable)).flops
+    written, compiled = op_work.of_program(program).flops, kernel_work.of_module(hlo.of_executable(executable)).flops
     if math.isnan(compiled):
         return written, False
     return (compiled if math.isnan(written) else min(written, compiled)), True
@@ -134,17 +134,16 @@ def peak(executable: Executable) -> float:
 @memos.by_identity
 def _input_and_constant_bytes(module: hlo.HloModule) -> int:
     # A donated input shares the buffer of an output, which is counted already.
-    inputs = [s for s in module.computations[module.entry] if s.parameter is not None]
-    constants = [s for s in module.scheduled() if s.opcode == "constant"]
-    held = [s for s in (*inputs, *constants) if s.parameter not in module.donated and not s.is_on_host]
-    return sum(s.nbytes for s in held)
+    inputs = [step for step in module.parameters if step.parameter not in module.donated]
+    constants = [step for step in module.scheduled() if step.opcode == "constant"]
+    return sum(step.nbytes for step in (*inputs, *constants) if not step.is_on_host)
 
 
 def available_memory(device: str | None = None) -> float:
     """The bytes that are free on a kind of device, as `Compiled.device` names it; by default, on JAX's own.
 
-    A CPU has what the host can use without swapping, within the container's limit. A device that does not say is taken
-    to have no limit.
+    For a CPU, that is the memory that the host can use without swapping, within the container's limit. Another device
+    that reports no limit is taken to have none.
     """
     own = [each for each in jax.local_devices() if device is None or device.endswith(each.device_kind)]
     if reports := [stats for each in own if "bytes_limit" in (stats := each.memory_stats() or {})]:
@@ -157,21 +156,24 @@ def available_memory(device: str | None = None) -> float:
 def free_in_container(root: Path = Path("/")) -> float:
     """The bytes left under the tightest limit of this process's control group and of the groups above it."""
     free, mount = math.inf, root / "sys/fs/cgroup"
-    for controllers, path in re.findall(
-        r"(?m)^[0-9]+:((?:.*,)?memory(?:,.*)?|):/(.*)$", _text(root / "proc/self/cgroup")
-    ):
-        top, names = (mount / "memory", _CGROUP_V1) if controllers else (mount, _CGROUP_V2)
+    memberships = re.findall(r"(?m)^[0-9]+:((?:.*,)?memory(?:,.*)?|):/(.*)$", _text_of(root / "proc/self/cgroup"))
+    for controllers, path in memberships:
+        # The files with a group's limit and with its use, and the prefix of the figures that include its subgroups.
+        if controllers:  # Version 1 of control groups.
+            top, names, prefix = mount / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
+        else:
+            top, names, prefix = mount, ("memory.max", "memory.current"), ""
         # A container often has its own group at the top, and none of the folders that the path names.
         for group in (top / each for each in (Path(path), *Path(path).parents)):
-            limit, used = (_text(group / name).strip() for name in names[:2])
+            limit, used = (_text_of(group / name).strip() for name in names)
             if limit.isdigit() and used.isdigit():
                 # The kernel drops cached files before it kills a process.
-                cached = re.findall(rf"(?m)^{names[2]}(?:in)?active_file ([0-9]+)$", _text(group / "memory.stat"))
+                cached = re.findall(rf"(?m)^{prefix}(?:in)?active_file ([0-9]+)$", _text_of(group / "memory.stat"))
                 free = min(free, max(0, int(limit) - int(used) + sum(map(int, cached))))
     return free
 
 
-def _text(file: Path) -> str:
+def _text_of(file: Path) -> str:
     try:
         return file.read_text(encoding="utf-8", errors="replace")
     except OSError:

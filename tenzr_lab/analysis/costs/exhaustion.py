@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis.costs import memory
+from tenzr_lab.analysis.costs import eager_peak, peaks
 from tenzr_lab.capture import lifetimes, tracing
 from tenzr_lab.capture.lifetimes import Lifetime, Lifetimes
 from tenzr_lab.capture.recorder import Recorder
@@ -31,31 +31,38 @@ RAN_OUT = Wording(
 _IS_OUT = re.compile("RESOURCE_EXHAUSTED|Out of memory allocating")
 _ASKED = re.compile(r"allocat\w+ (?:of )?([0-9]+(?:\.[0-9]+)?) ?(bytes|B|[KMGT]iB)")
 _SECONDS_TO_COMPILE = 20.0
+"""The time for finding the temporaries of the calls that may have asked for the memory."""
+_SAME_SIZE = 0.02
+"""Sizes within this share of each other count as equal, since XLA rounds the size in its message."""
 
 
 def explain(error: Exception, recorder: Recorder, variables: Mapping[str, Any], file: str) -> list[Note]:
-    """No note if the error is of another kind."""
+    """The note for an out-of-memory error; none for any other error."""
     if not _IS_OUT.search(message := str(error)):
         return []
     found = _ASKED.search(message)
     asked = math.nan if found is None else float(found[1]) * 1024 ** ("KMGT".find(found[2][0]) + 1)
     stack = _user_stack(error)
     history, last = _history(recorder, variables, stack[-1] if stack else None)
-    calls = memory.Calls(settings.current(), _SECONDS_TO_COMPILE)
+    calls = eager_peak.Calls(settings.current(), _SECONDS_TO_COMPILE)
 
-    def inside(now: int) -> memory.Peak | None:
+    def is_asked_size(nbytes: float) -> bool:
+        return math.isclose(nbytes, asked, rel_tol=_SAME_SIZE)
+
+    def temporaries(now: int) -> peaks.Peak | None:
         op = history.calls.get(now)
-        return None if op is None or 4 * memory.most_temporaries(op) < asked else calls.temporaries(op)
+        # XLA may add copies, so a call is ruled out only if its bound is far too small.
+        return None if op is None or 4 * eager_peak.most_temporaries(op) < asked else calls.temporaries(op)
 
     def did_ask(now: int) -> bool:
-        return now in exact or ((peak := inside(now)) is not None and math.isclose(peak.bytes, asked, rel_tol=0.02))
+        return now in exact or ((inside := temporaries(now)) is not None and is_asked_size(inside.bytes))
 
-    # The calls after one that failed in the background were made too, but never ran.
-    exact = {each.start for each in history.arrays if math.isclose(arrays.nbytes(each.aval), asked, rel_tol=0.02)}
+    exact = {each.start for each in history.arrays if is_asked_size(arrays.nbytes(each.aval))}
     made = {each.start: each.origin for each in history.arrays if each.start}
+    # After a call that failed in the background, later calls were still made, so look for the one that asked.
     is_prompt = message.startswith("RESOURCE_EXHAUSTED") and last in made
     now = last if is_prompt else next(filter(did_ask, sorted(made)), last)
-    peak = memory.peak_at(history, now, inside(now))
+    peak = eager_peak.peak_at(history, now, temporaries(now))
     if not peak.arrays:
         return []
     if now != last and (origin := made[now]) is not None:
@@ -67,7 +74,7 @@ def explain(error: Exception, recorder: Recorder, variables: Mapping[str, Any], 
         None if source is None else source.text,
         asked="" if math.isnan(asked) else f" when JAX asked for {units.size(asked)}",
         bytes=peak.bytes + (0 if now in made or exact or math.isnan(asked) else asked),
-        arrays=[_mention(*pair) for pair in memory.alike(peak.arrays)],
+        arrays=[_mention(*pair) for pair in peaks.alike(peak.arrays)],
     )
     return [note]
 
@@ -82,7 +89,7 @@ def _user_stack(error: Exception) -> list[Source]:
 
 
 def _history(recorder: Recorder, variables: Mapping[str, Any], source: Source | None) -> tuple[Lifetimes, int]:
-    """The recorded arrays, all the others in the process, and the results of the call that raised; and its moment."""
+    """The lifetimes of all arrays in the process and of the results of the call that raised; and that call's moment."""
     tape = recorder.tape
     recorded = Lifetimes((), {}) if tape.is_stopped else lifetimes.of_tape(tape)
     known = names.Names().learn(names.every_variable(variables))
@@ -98,7 +105,8 @@ def _history(recorder: Recorder, variables: Mapping[str, Any], source: Source | 
         for op in _ops_of(*unfinished)[-1:]:
             placed = dataclasses.replace(op, source=source)
             found += [Lifetime(value.aval, last, last, placed) for value in op.outputs]
-            calls |= {last: placed} if op.operator.bodies else {}
+            if op.operator.bodies:
+                calls[last] = placed
     return dataclasses.replace(recorded, arrays=(*recorded.arrays, *found), calls=calls), last
 
 
@@ -108,8 +116,9 @@ def _ops_of(call: Call, types: list[arrays.Aval]) -> tuple[Op, ...]:
         return tracing.trace(lambda *args: call.bind(list(args)), shapes, {}, (), mute=True).program.ops
 
 
-def _mention(array: memory.LiveArray, number: int) -> str:
-    what = f"{number:,} × " * (number > 1) + f"{array.type} ({units.size(array.bytes * number)})"
-    if array.kind != memory.INPUT and array.source is not None:
+def _mention(array: peaks.LiveArray, number: int) -> str:
+    times = f"{number:,} × " if number > 1 else ""
+    what = f"{times}{array.type} ({units.size(array.bytes * number)})"
+    if array.kind != peaks.INPUT and array.source is not None:
         return f"{what} from {array.source}, `{units.clip(array.source.text, 50)}`"
     return f"{what} {'such as' if number > 1 else 'in'} {units.clip(array.name, 40)}" if array.name else what

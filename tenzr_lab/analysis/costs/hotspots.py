@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
+from tenzr_lab.analysis.stages.listing import sorted_lines
 from tenzr_lab.analysis.stages.origins import Origin
 from tenzr_lab.program.source import Source, place
 from tenzr_lab.timing.kernels import MIN_SAMPLES
@@ -48,19 +49,19 @@ class KernelTime:
     seconds: float
     """Per call of the executable, over all of this kernel's launches."""
     samples: tuple[float, ...]
-    """The same in each sample, with the profiler's own cost still in it."""
+    """Those seconds in each sample, including the profiler's own cost."""
     launches: float
     bound: Bound | None
+    """The tightest of the machine's limits for this kernel."""
     of_peak: float
-    """The share of that limit that it reached, at its best."""
+    """The share of that limit that the kernel reached in its best sample."""
     costs: tuple[Cost, ...]
     launch_seconds: float = math.nan
     """The time of one launch."""
 
     @property
-    def sources(self) -> list[Source]:
-        found = {place(source): source for cost in self.costs if (source := cost.origin.source) is not None}
-        return [found[key] for key in sorted(found)]
+    def sources(self) -> tuple[Source, ...]:
+        return sorted_lines(cost.origin.source for cost in self.costs)
 
 
 class Loop(NamedTuple):
@@ -68,24 +69,27 @@ class Loop(NamedTuple):
 
     origin: Origin
     rounds: float
-    """In one call, over all the times that it is entered; NaN if they were not counted."""
+    """Its rounds in one call, summed over all the times that it is entered; NaN if they were not counted."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Hotspot:
-    """The total of some costs. `docs/hotspots.md` explains the fields."""
+    """The total of some costs: a row of `report.hotspots()`."""
 
     origin: Origin
     """The costliest line among them, with the function and the scope that they have in common."""
     seconds: float
     share: float
     spread: float
+    """The interquartile range of `share` over the samples; NaN if there are too few."""
     flops: float
     bytes: float
     bound: Bound | None
+    """The tightest limit for most of its time."""
     of_peak: float
     forward_s: float
     backward_s: float
+    """The seconds in a gradient's backward pass, including what a checkpoint recomputes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,18 +102,19 @@ class Profile:
     windows: int
     """The number of short windows that the samples are made of, or 0 if each is a whole call."""
     call_seconds: float
-    """A call without the profiler. The kernels' total is no more than this."""
+    """The time of a call without the profiler. The kernels' total is no more than this."""
     jit_seconds: float
     """The JIT time in the report's table; NaN if it was not timed."""
     machine: Machine
     has_hidden_kernels: bool = False
+    """Whether some kernels ran in a GPU's command buffer, where the profiler does not see their names."""
     is_recompiled: bool = False
     """Whether a copy of the executable was profiled, which launches each kernel by itself."""
     is_of_own_calls: bool = False
     """Whether the calls are those that the code made. `call_seconds` then includes the profiler's cost."""
     loops: Sequence[Loop] = ()
     weights: Sequence[tuple[str, int]] = ()
-    """For each parameter of a module, the module and the bytes."""
+    """For each weight of a model, the path of its module and its bytes."""
     interpreted: Sequence[Origin] = ()
     """The Pallas kernels that ran in the interpreter."""
 
@@ -174,7 +179,7 @@ def around(path: str) -> list[str]:
 
 
 def group_named(by: str) -> str:
-    """One of `GROUPS`, however it was typed."""
+    """The key of `GROUPS` that the user means, in any letter case, plural or not. Raises `ValueError`."""
     if (name := str(by).strip().lower().removesuffix("s").replace("module", "function")) not in GROUPS:
         raise ValueError(f"hotspots go by 'line', 'function' or 'scope', not by {by!r}")
     return name
@@ -186,6 +191,8 @@ def beat_the_limits(kernels: Sequence[KernelTime]) -> bool:
 
 
 def _total(group: Sequence[tuple[KernelTime, Cost]], total: float, wholes: Sequence[float]) -> Hotspot:
+    """The hotspot for some costs. `total` is the time of all kernels, and `wholes` has that for each sample."""
+
     def costliest(key: Callable[[KernelTime, Cost], Hashable]) -> list[tuple[KernelTime, Cost]]:
         parts = defaultdict(list)
         for pair in group:
@@ -218,5 +225,6 @@ def _seconds(group: Sequence[tuple[KernelTime, Cost]]) -> float:
 
 
 def _common(paths: Sequence[str]) -> str:
+    """The longest path that all of these start with."""
     levels = zip(*(path.split("/") for path in set(paths)), strict=False)
     return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))

@@ -2,13 +2,15 @@
 
 import dataclasses
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from tenzr_lab.analysis.explorer import fusion
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import assembly, dump, hlo
 from tenzr_lab.errors import InvalidProgramError
+from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
 
 STAGES = {"llvm": "LLVM IR", "asm": "Assembly", "ptx": "PTX"}
@@ -37,7 +39,7 @@ _NOT_STRUCTURE = re.compile(r', metadata=\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\}')
 
 @dataclasses.dataclass(frozen=True)
 class VectorWidth:
-    """On a CPU, what one instruction works on. On a GPU, the most that a thread loads or stores at once."""
+    """The elements that one CPU instruction works on, or the most that a GPU thread loads or stores at once."""
 
     lanes: int
     element: str
@@ -52,20 +54,22 @@ class VectorWidth:
 
 @dataclasses.dataclass(frozen=True)
 class KernelCode:
+    """The generated code of one kernel."""
+
     name: str
-    """That of its instruction in the optimised HLO."""
+    """The name of its instruction in the optimised HLO."""
     sources: tuple[Source, ...]
     ops: tuple[str, ...]
     texts: Mapping[str, str]
-    """By stage. Empty if the compiler generated no code for it."""
+    """The code at each stage. Empty if the compiler generated none."""
     library: str | None
     """The library that does its work, such as `cuBLAS`."""
     vector: VectorWidth | None
     remark: str
-    """Says that it is a library call, why it has no code, or whose code it shares. Otherwise empty."""
+    """A phrase that says that the kernel is a library call, whose code it shares, or why it has none. Often empty."""
 
     def text(self, stage: str) -> str:
-        """Its code, under a comment that says where it is from."""
+        """The kernel's code at one stage, under a comment with its source lines."""
         facts = [self.remark, "" if self.vector is None else f"vector width: {self.vector}"]
         heading = [self.name, *(f"{source}: {source.text}" for source in self.sources), *filter(None, facts)]
         return "".join(f"{_COMMENTS[stage]} {line}\n" for line in heading) + self.texts.get(stage, "")
@@ -73,6 +77,8 @@ class KernelCode:
 
 @dataclasses.dataclass(frozen=True)
 class MachineCode:
+    """The generated code of an executable."""
+
     kernels: Sequence[KernelCode]
     """In the order in which they are scheduled."""
     stages: tuple[str, ...]
@@ -81,22 +87,15 @@ class MachineCode:
 
 
 def analyse(part: Part) -> MachineCode | None:
-    """None if the compiler dumps nothing."""
+    """A part's generated code. None if the compiler dumps nothing."""
     if part.executable is None or (dumped := dump.of_part(part)) is None:
         return None
-    module, files, device = dumped.module, dumped.files, part.executable.compiled.device
-    is_gpu = any(name.endswith(".ptx") for name in files.compressed) or part.executable.compiled.target is not None
+    module, files, compiled = dumped.module, dumped.files, part.executable.compiled
+    locator = Locator(dumped.sites, part.program.ops)
+    is_gpu = any(name.endswith(".ptx") for name in files.compressed) or compiled.target is not None
     stages = ("llvm", "ptx") if is_gpu else ("llvm", "asm")
-    owners = _owners(module)
-    texts: dict[str, dict[str, str]] = defaultdict(dict)
-    for stage in stages:
-        for data in files.ending(_FILES[stage]).values():
-            defined = assembly.functions(stage, data)
-            for symbol in defined:
-                if (owner := _owner(symbol, owners)) is not None:
-                    before = texts[owner].get(stage)
-                    texts[owner][stage] = (f"{before}\n\n" if before else "") + assembly.with_callees(symbol, defined)
-    steps = list(_kernels(module, texts))
+    texts = _texts(dumped, stages)
+    steps = _kernels(module, texts)
     # XLA generates code once for fusions that are alike.
     generated = {_structure(module, step): step.name for step in steps if step.name in texts}
     kernels = []
@@ -105,24 +104,38 @@ def analyse(part: Part) -> MachineCode | None:
         own, library = texts.get(twin or step.name, {}), library_of(step)
         if library is None and not own and not files.left_out:
             library = _built_in(module, step, is_gpu)
-        if library is not None:
-            remark = f"a library call to {library}; " + ("this is the part that XLA" if own else "no code was")
-            remark += " generated"
+        if library is not None and own:
+            remark = f"a library call to {library}; this is the part that XLA generated"
+        elif library is not None:
+            remark = f"a library call to {library}; no code was generated"
         elif twin is not None:
             remark = f"it shares the code of {twin}"
+        elif own:
+            remark = ""
+        elif files.left_out:
+            remark = "the compiler's dump was too large to keep its code"
         else:
-            remark = (
-                ""
-                if own
-                else "the compiler's dump "
-                + ("was too large to keep its code" if files.left_out else "has no code for it")
-            )
-        behind = fusion.of_instruction(module, step, dumped.locator)
+            remark = "the compiler's dump has no code for it"
+        behind = fusion.of_instruction(module, step, locator)
         vector = None if library is not None else _vector_width(own)
         kernels.append(KernelCode(step.name, behind.sources, behind.ops, own, library, vector, remark))
     # Object files that cannot be read, as on macOS, leave a stage with nothing to show.
     readable = [stage for stage in stages if not texts or any(stage in each for each in texts.values())]
-    return MachineCode(kernels, tuple(readable), device)
+    return MachineCode(kernels, tuple(readable), compiled.device)
+
+
+def _texts(dumped: dump.Dump, stages: Sequence[str]) -> dict[str, dict[str, str]]:
+    """The code in a dump, by kernel and by stage."""
+    owners = _owners(dumped.module)
+    texts: dict[str, dict[str, str]] = defaultdict(dict)
+    for stage in stages:
+        for data in dumped.files.ending(_FILES[stage]).values():
+            defined = assembly.functions(stage, data)
+            for symbol in defined:
+                if (owner := _owner(symbol, owners)) is not None:
+                    before = texts[owner].get(stage)
+                    texts[owner][stage] = (f"{before}\n\n" if before else "") + assembly.with_callees(symbol, defined)
+    return texts
 
 
 def stage_named(text: str) -> str:
@@ -149,7 +162,7 @@ def texts_of(stage: str, candidates: Iterable[MachineCode | None]) -> dict[str, 
 
 
 def library_of(step: hlo.Instruction) -> str | None:
-    """The library that an instruction names. For an unknown one, the name of the function."""
+    """The library that an instruction calls, if any. An unknown library is named after the function that is called."""
     if step.opcode not in ("custom-call", "fusion") or (match := _CALLEE.search(step.text)) is None:
         return None
     callee = match[1] or match[2] or ""
@@ -157,7 +170,7 @@ def library_of(step: hlo.Instruction) -> str | None:
 
 
 def _built_in(module: hlo.HloModule, step: hlo.Instruction, is_gpu: bool) -> str | None:
-    """What does the work of an instruction that has no code."""
+    """The library or the part of XLA's runtime that runs an instruction with no generated code."""
     if is_gpu and _COLLECTIVE.match(step.opcode):
         return "NCCL"
     if step.opcode != "fusion":
@@ -171,12 +184,15 @@ def _symbol(name: str) -> str:
 
 
 def _owners(module: hlo.HloModule) -> dict[str, str]:
-    """A function is named after its kernel, after an instruction inside that, or after the comparator of a sort."""
-    steps = [step for step in module.scheduled() if step.is_kernel or step.opcode == "call"]
+    """The kernel that each symbol can belong to.
+
+    A function is named after its kernel, after an instruction inside that, or after the comparator of a sort.
+    """
     owners: dict[str, str] = {}
-    for step in (step for step in steps if step.is_kernel):
+    for step in module.kernels:
         owners |= {_symbol(name): step.name for name in (*step.called, *(each.name for each in module.inside(step)))}
-    return owners | {_symbol(step.name): step.name for step in steps}
+    launched = (step for step in module.scheduled() if step.is_kernel or step.opcode == "call")
+    return owners | {_symbol(step.name): step.name for step in launched}
 
 
 def _owner(symbol: str, owners: Mapping[str, str]) -> str | None:
@@ -186,20 +202,16 @@ def _owner(symbol: str, owners: Mapping[str, str]) -> str | None:
     return next((owners[each] for each in spellings if each in owners), None)
 
 
-def _kernels(module: hlo.HloModule, texts: Mapping[str, object]) -> Iterator[hlo.Instruction]:
-    """The CPU's compiler makes one function of a small loop, which then stands for the kernels inside it."""
+def _kernels(module: hlo.HloModule, texts: Mapping[str, object]) -> list[hlo.Instruction]:
+    """The kernels to list. On a CPU a small loop becomes one function, which stands for the kernels inside it."""
     calls = [step for step in module.scheduled() if step.opcode == "call" and step.name in texts]
     inlined = {each.name for call in calls for each in module.inside(call)}
-    return (step for step in module.scheduled() if (step.is_kernel or step in calls) and step.name not in inlined)
+    return [step for step in module.scheduled() if (step.is_kernel or step in calls) and step.name not in inlined]
 
 
 def _structure(module: hlo.HloModule, step: hlo.Instruction) -> str:
-    """An instruction and all that it calls, without names or source lines."""
-    lines, names = [], list(step.called)
-    for name in names:
-        for each in module.computations.get(name, ()):
-            lines.append(each.text)
-            names += [called for called in each.called if called not in names]
+    """The text of an instruction and all that it calls, without names or source lines."""
+    lines = [each.text for each in module.steps_in(*module.reachable(step.called))]
     numbers: dict[str, int] = {}
     own = step.text.removeprefix("  ROOT").strip()
     if step.opcode == "fusion":  # Its computation has the types, and the same array may be passed twice.
@@ -219,14 +231,17 @@ def _vector_width(texts: Mapping[str, str]) -> VectorWidth | None:
         return max(accesses, key=lambda width: width.bits, default=None)
     if "llvm" not in texts:
         return None
-    found = [(op, int(lanes), _ELEMENTS.get(kind, kind)) for op, lanes, kind in _VECTOR.findall(texts["llvm"])]
-    found = [each for each in found if each[0] not in ("define", "insertelement", "extractelement", "shufflevector")]
+    found = [
+        VectorWidth(int(lanes), _ELEMENTS.get(kind, kind))
+        for op, lanes, kind in _VECTOR.findall(texts["llvm"])
+        if op not in ("define", "insertelement", "extractelement", "shufflevector")
+    ]
     # Index arithmetic is often in vectors of integers, so floats decide if there are any.
-    found = [each for each in found if not each[2].startswith("i")] or found
+    found = [width for width in found if not width.element.startswith("i")] or found
     if not found:
         return VectorWidth(1, "")
-    element = Counter(each[2] for each in found).most_common(1)[0][0]
-    lanes = max(each[1] for each in found if each[2] == element)
+    element = statistics.mode(width.element for width in found)
+    lanes = max(width.lanes for width in found if width.element == element)
     # LLVM's vectors can be wider than the machine's, and are then split over several registers.
     if code := texts.get("asm"):
         register = 512 if "zmm" in code else 256 if "ymm" in code else 128

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo
+from tenzr_lab.analysis.stages.listing import sorted_lines
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Op, OpId, walk
 from tenzr_lab.program.sites import Locator
-from tenzr_lab.program.source import Source, place
+from tenzr_lab.program.source import Source
 
 # XLA replaces these instructions with new ones that have no metadata. The primitives that can lead to each:
 _REWRITTEN = {
@@ -45,18 +46,19 @@ class Kernel:
 
 
 def kernels(module: hlo.HloModule, locator: Locator, ops: Sequence[Op] = ()) -> list[Kernel]:
-    """With the program's `ops`, it also names the kernels that XLA made of one op and left without metadata."""
-    found = {step.name: of_instruction(module, step, locator) for step in module.scheduled() if step.is_kernel}
-    unnamed = {name for name in found if not any(_op_ids(module, module.by_name[name], locator))}
+    """A module's kernels. The program's `ops` serve to name those that XLA made of one op and left without metadata."""
+    found = {step.name: of_instruction(module, step, locator) for step in module.kernels}
+    unnamed = {step.name for step in module.kernels if not any(op_ids(module, step, locator))}
     rewritable = [(i, op) for i, op in walk(ops) if op.call.primitive.name in _REWRITABLE] if unnamed else []
     while unnamed and rewritable:
         group, before, after = _connected(module, min(unnamed), unnamed)
         unnamed -= {step.name for step in group}
-        candidates = _made_from(module, locator, group, before, after, rewritable)
+        if not (candidates := _made_from(module, locator, group, before, after, rewritable)):
+            continue
         name, lines = " or ".join(sorted({op.name for op in candidates})), {op.source for op in candidates}
         sources = tuple(filter(None, lines)) if len(lines) == 1 else ()
         has_product = any(step.operation in _PRODUCTS for kernel in group for step in _steps(module, kernel))
-        for kernel in group if candidates else ():
+        for kernel in group:
             own = _opcodes(module, kernel)
             names = own if has_product and _MOVES.issuperset(own) else (name,)
             found[kernel.name] = Kernel(kernel.name, kernel.type, names, sources)
@@ -64,19 +66,21 @@ def kernels(module: hlo.HloModule, locator: Locator, ops: Sequence[Op] = ()) -> 
 
 
 def _steps(module: hlo.HloModule, kernel: hlo.Instruction) -> list[hlo.Instruction]:
-    """A kernel, after the instructions inside it that are ops."""
+    """The instructions inside a kernel, without parameters and constants, and then the kernel itself."""
     return [step for step in (*module.inside(kernel), kernel) if step.opcode not in ("parameter", "constant")]
 
 
 def _opcodes(module: hlo.HloModule, kernel: hlo.Instruction) -> tuple[str, ...]:
-    """What a kernel does, in XLA's words."""
+    """The distinct opcodes that do a kernel's work."""
     steps = (step for step in _steps(module, kernel) if step.is_kernel and step.opcode != "fusion")
     return tuple(dict.fromkeys(step.opcode for step in steps))
 
 
 def _connected(module: hlo.HloModule, start: str, unnamed: set[str]) -> tuple[list[hlo.Instruction], ...]:
-    """The unnamed kernels that hang together with one, the instructions that feed them, and those that they feed."""
-    queue, before, after, seen = [module.by_name[start]], list[hlo.Instruction](), list[hlo.Instruction](), {start}
+    """The unnamed kernels that are connected to `start`, the instructions that feed them, and those that they feed."""
+    queue, seen = [module.by_name[start]], {start}
+    before: list[hlo.Instruction] = []
+    after: list[hlo.Instruction] = []
     for step in queue:
         for neighbours, outside in ((module.operands(step), before), (module.users[step.name], after)):
             for near in (near for near in neighbours if near.name not in seen and near.opcode != "constant"):
@@ -98,7 +102,7 @@ def _made_from(
     primitives = {name for kernel in group for step in _steps(module, kernel) for name in _primitives_behind(step)}
     sizes = {array.size for step in before for array in step.arrays}
     first = max((op_id[0] for step in before for op_id in op_ids(module, step, locator)), default=0)
-    last = min((ids[-1][0] for step in after if (ids := op_ids(module, step, locator))), default=math.inf)
+    last = min((max(ids)[0] for step in after if (ids := list(op_ids(module, step, locator)))), default=math.inf)
     found = [(op_id, op) for op_id, op in rewritable if op.call.primitive.name in primitives]
     found = [(op_id, op) for op_id, op in found if op.inputs[0].aval.size in sizes] or found
     found = [(op_id, op) for op_id, op in found if first <= op_id[0] <= last] or found
@@ -106,6 +110,7 @@ def _made_from(
 
 
 def _primitives_behind(step: hlo.Instruction) -> frozenset[str]:
+    """The primitives that XLA could have rewritten to an instruction."""
     names = _REWRITTEN.get(step.operation, frozenset())
     if step.opcode != "reduce-window":
         return names
@@ -114,25 +119,22 @@ def _primitives_behind(step: hlo.Instruction) -> frozenset[str]:
     return frozenset(name for name in names if "window" in name or name.startswith("cum") != is_strided)
 
 
-def op_ids(module: hlo.HloModule, kernel: hlo.Instruction, locator: Locator) -> list[OpId]:
-    """The ids of the ops that have a part in an instruction, in the program's order."""
-    return sorted(filter(None, set(_op_ids(module, kernel, locator))))
-
-
-def _op_ids(module: hlo.HloModule, kernel: hlo.Instruction, locator: Locator) -> Iterator[OpId | None]:
-    return (locator.op_id(module.location(step), step.primitive) for step in _steps(module, kernel))
+def op_ids(module: hlo.HloModule, kernel: hlo.Instruction, locator: Locator) -> Iterator[OpId]:
+    """The id of the op behind each of a kernel's instructions, where that is known."""
+    return filter(None, (locator.op_id(module.location(step), step.primitive) for step in _steps(module, kernel)))
 
 
 def of_instruction(module: hlo.HloModule, kernel: hlo.Instruction, locator: Locator) -> Kernel:
-    ops: dict[tuple[int | None, str], str] = {}
-    sources, served = set(), set()
+    """One kernel, with the ops and lines that its metadata names."""
+    ops: dict[tuple[int | None, str], str] = {}  # Names, by the index of the top-level op and the scope inside that.
+    sources, moved_for = set(), set()
     steps = _steps(module, kernel)
     for step in steps:
         location = module.location(step)
         if (op := locator.top_level_op(location)) is not None:
             source = locator.source(location)
             if _is_named_after_neighbour(module, step):
-                served.add(source)
+                moved_for.add(source)
                 continue
             # Inside a call or a loop, only JAX's name for the primitive says which op it was.
             is_inner = op.operator.bodies and source != op.source
@@ -143,15 +145,15 @@ def of_instruction(module: hlo.HloModule, kernel: hlo.Instruction, locator: Loca
                 (name,) = _REWRITTEN[step.operation]
             ops.setdefault((location[0], step.scope if is_inner else ""), name)
             sources.add(source)
-    for opcode in () if ops else _REWRITTEN.keys() & {step.operation for step in steps}:
-        if (op := locator.only_line_of(_REWRITTEN[opcode])) is not None:
-            ops[0, opcode] = op.name
-            sources.add(op.source)
+    if not ops:
+        for opcode in _REWRITTEN.keys() & {step.operation for step in steps}:
+            if (op := locator.only_line_of(_REWRITTEN[opcode])) is not None:
+                ops[0, opcode] = op.name
+                sources.add(op.source)
+    if moved_for and not ops:
+        return Kernel(kernel.name, kernel.type, _opcodes(module, kernel), sorted_lines(moved_for))
     in_order = tuple(name for _, name in sorted(ops.items(), key=lambda item: item[0][0] or 0))
-    if served and not ops:
-        in_order, sources = _opcodes(module, kernel), served
-    lines = sorted(filter(None, sources), key=place)
-    return Kernel(kernel.name, kernel.type, in_order, tuple({place(source): source for source in lines}.values()))
+    return Kernel(kernel.name, kernel.type, in_order, sorted_lines(sources))
 
 
 def _is_named_after_neighbour(module: hlo.HloModule, step: hlo.Instruction) -> bool:
@@ -164,8 +166,11 @@ def _is_named_after_neighbour(module: hlo.HloModule, step: hlo.Instruction) -> b
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
+    """The result behind the Fusion view."""
+
     kernels: Sequence[Kernel]
     traffic: tuple[float, float] | None
+    """The bytes read and written with each op on its own, and as compiled. None if they depend on values."""
     device: str
     devices: int
 

@@ -9,14 +9,13 @@ import functools
 import itertools
 import linecache
 import math
-import operator
 import re
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Literal
 
 from tenzr_lab.analysis.stages import instances
-from tenzr_lab.analysis.stages.instances import Frames, Placed
+from tenzr_lab.analysis.stages.instances import Frames, Placed, shared_length
 from tenzr_lab.compat import profiling, sources
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.program.ir import Constant
@@ -38,8 +37,9 @@ Groups = tuple[Group, ...]
 _Step = tuple[float, str, Kind]
 """A group before it is made: its depth, title and kind.
 
-A call has the depth of its frame, a round lies just inside that and a pass just outside. Linen's modules are innermost.
+A call has the depth of its frame. A round lies just inside a frame, a pass just outside, and linen's modules innermost.
 """
+_ROUND_OFFSET, _PASS_OFFSET = 0.5, -0.25
 
 
 def groups_of(graph: instances.Graph, ops: Sequence[Placed], outer: Placed | None) -> Iterator[Groups]:
@@ -54,21 +54,20 @@ def groups_of(graph: instances.Graph, ops: Sequence[Placed], outer: Placed | Non
         steps = steps_of(placed.stack)
         if placed.stack.is_linen and placed.scopes:
             path = graph.modules(placed)
-            steps = [*steps, *((math.inf, each, "module") for each in path[_shared(path, scopes) :])]
+            steps = [*steps, *((math.inf, each, "module") for each in path[shared_length(path, scopes) :])]
         if name:
-            steps = sorted([*steps, (depth - 0.25, name, "pass")], key=lambda step: step[0])
-        limit = 0.0
+            steps = sorted([*steps, (depth + _PASS_OFFSET, name, "pass")], key=lambda step: step[0])
+        limit = 0.0  # The groups from this depth inwards have ended since the last op.
         if last is not None and name == last_pass:
             before, after = (placed, last) if placed.is_reversed else (last, placed)
-            limit = _same_until(before.stack.frames, after.stack.frames, start, placed.op.traceback)
+            limit = _first_new_depth(before.stack.frames, after.stack.frames, start, placed.op.traceback)
         elif last is not None:
             cut = min(step[0] for step in (*steps, *(step for step, _ in current)) if step[2] == "pass")
             end = int(cut) + 1
-            limit = min(cut, _same_until(last.stack.frames[:end], placed.stack.frames[:end], start, None))
+            limit = min(cut, _first_new_depth(last.stack.frames[:end], placed.stack.frames[:end], start, None))
         # A pass goes on through all the calls in it, and linen's names tell its modules apart.
-        kept = _shared(
-            [step for step, _ in current if step[0] < limit or step[0] == math.inf or step[2] == "pass"], steps
-        )
+        ongoing = [step for step, _ in current if step[0] < limit or step[0] == math.inf or step[2] == "pass"]
+        kept = shared_length(ongoing, steps)
         current[kept:] = [(step, Group(*step[1:])) for step in steps[kept:]]
         for number, path in placed.instances.items():
             for step, group in current:
@@ -76,10 +75,6 @@ def groups_of(graph: instances.Graph, ops: Sequence[Placed], outer: Placed | Non
                     group.title = path[-1]
         last, last_pass = placed, name
         yield tuple(group for _, group in current)
-
-
-def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _passes(ops: Sequence[Placed], outer: Placed | None, start: int) -> Iterator[tuple[str, int]]:
@@ -95,7 +90,7 @@ def _passes(ops: Sequence[Placed], outer: Placed | None, start: int) -> Iterator
     for placed in ops:
         if all(isinstance(atom, Constant) or atom in constants for atom in placed.op.inputs):
             constants.update([placed, *placed.op.outputs])
-    # The ones that a backward pass starts from, and what JAX moves out of a loop, go with the ops after them.
+    # An op on constants joins the pass of the next op: a backward pass starts from an array of ones, for example.
     for index in reversed(range(len(ops) - 1)):
         if not names[index] and ops[index] in constants:
             names[index] = names[index + 1]
@@ -105,15 +100,14 @@ def _passes(ops: Sequence[Placed], outer: Placed | None, start: int) -> Iterator
         frames, depth = stacks[-1], start
         if name:
             # The function that calls `grad` is the innermost one that ops outside the passes are in too.
-            depth = max(
-                (_shared(*([code for code, _ in each] for each in (frames, other))) for other in plain), default=0
-            )
-            depth = max(start, min(depth, _shared(stacks[len(stacks) // 2], frames)))
+            functions = [code for code, _ in frames]
+            depth = max((shared_length(functions, [code for code, _ in other]) for other in plain), default=0)
+            depth = max(start, min(depth, shared_length(stacks[len(stacks) // 2], frames)))
         yield from [(name, depth)] * len(stacks)
 
 
 def _steps(stack: instances.Stack, start: int) -> list[_Step]:
-    """The groups that a traceback tells of, from frame `start` inwards."""
+    """The modules, functions and loop rounds in a traceback, from frame `start` inwards."""
     steps: list[_Step] = []
     modules = {module.frame: module for module in stack.modules}
     own = [depth for depth, (code, _) in enumerate(stack.frames) if sources.is_user_file(code.co_filename)]
@@ -128,38 +122,31 @@ def _steps(stack: instances.Stack, start: int) -> list[_Step]:
             steps.append((depth, modules[depth].attribute or modules[depth].kind, "module"))
         elif (depth in own or depth == library) and not code.co_name.startswith(("<", "__")):
             steps.append((depth, code.co_name, "function"))
-        if depth in own and (loop := _loop(code, offset, offset)) is not None:
+        if depth in own and (loop := _loop_start(code, offset, offset)) is not None:
             line = profiling.position(code, loop)[0]
             text = linecache.getline(code.co_filename, line).strip()
-            steps.append(
-                (
-                    depth + 0.5,
-                    f"round of {text.partition(':')[0] if text.startswith('for ') else f'line {line}'}",
-                    "round",
-                )
-            )
+            header = text.partition(":")[0] if text.startswith("for ") else f"line {line}"
+            steps.append((depth + _ROUND_OFFSET, f"round of {header}", "round"))
     return steps
 
 
-def _same_until(before: Frames, after: Frames, start: int, traceback: sources.Traceback) -> float:
+def _first_new_depth(before: Frames, after: Frames, start: int, traceback: sources.Traceback) -> float:
     """The depth from which two ops, one after the other, are in different calls or rounds."""
     for depth, (old, new) in enumerate(zip(before, after, strict=False)):
         if old[0] is not new[0]:
             return depth
         # `tree.map` calls a function again and again, with no loop of the user's.
         if new[1] < old[1] and not sources.is_in_tree_map(traceback):
-            loops = (
-                d for d in range(depth, start - 1, -1) if _loop(after[d][0], after[d][1], before[d][1]) is not None
-            )
-            if (looped := next(loops, None)) is not None:
-                return looped + 0.5
+            for outer in range(depth, start - 1, -1):
+                if _loop_start(after[outer][0], after[outer][1], before[outer][1]) is not None:
+                    return outer + _ROUND_OFFSET
         if new[1] != old[1]:
             return depth + 1
     return len(after)
 
 
 @functools.lru_cache(maxsize=4096)
-def _loop(code: CodeType, first: int, last: int) -> int | None:
+def _loop_start(code: CodeType, first: int, last: int) -> int | None:
     """The offset at which the innermost loop around two offsets starts."""
     around = (span.start for span in bytecode.loop_spans(code) if span.start <= first and last < span.stop)
     return max(around, default=None)

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tenzr_lab.analysis.costs import counts, work
+from tenzr_lab.analysis.costs import counts, kernel_work
 from tenzr_lab.analysis.explorer import code
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, sharding
@@ -54,6 +54,7 @@ class TargetRow:
     fits: bool | None = None
     """Whether the peak is within the share of the card's memory that JAX takes by default."""
     bound_s: float | None = None
+    """A lower bound on the time of one call."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,70 +64,67 @@ class Targets:
 
 
 def compare(names: Sequence[str], parts: Sequence[Part]) -> Targets:
-    rows, notes = [_row(name, part) for name, part in zip(names, parts, strict=True)], list[Note]()
-    for row in rows:
-        if row.part.executable is None or (target := row.part.executable.compiled.target) is None:
-            continue
-        memory = target.card.memory
-        if row.fits is False:
-            wording = _TOO_LARGE if (row.peak_bytes or 0) > memory else _OVER_SHARE
-            usable = memory * DEFAULT_SHARE
-            notes.append(wording.at(None, target=row.target, peak=row.peak_bytes, memory=memory, usable=usable))
-        elif row.fits and target.card.smaller:
-            smaller = Target(cards()[target.card.smaller], target.count)
-            if (row.peak_bytes or 0) > (usable := smaller.card.memory * DEFAULT_SHARE) and smaller.name not in names:
-                other = {"smaller": smaller.name, "title": smaller.card.title, "usable": usable}
-                notes.append(_ONLY_THE_LARGER.at(None, target=row.target, peak=row.peak_bytes, memory=memory, **other))
-        if row.part.executable.compiled.fell_back:
-            notes.append(_FELL_BACK.at(None, target=row.target))
-        if (used := hlo.of_executable(row.part.executable).devices) < target.count:
-            notes.append(_IDLE_CARDS.at(None, used=used, count=target.count, target=row.target))
-    return Targets(rows, notes)
+    """A row for each named target, given the part that was compiled for it, and the notes on those rows."""
+    rows = [_row(name, part) for name, part in zip(names, parts, strict=True)]
+    return Targets(rows, [note for row in rows for note in _notes(row, names)])
+
+
+def _notes(row: TargetRow, names: Sequence[str]) -> Iterator[Note]:
+    if (executable := row.part.executable) is None or (target := executable.compiled.target) is None:
+        return
+    peak, memory = row.peak_bytes or 0, target.card.memory
+    if row.fits is False:
+        wording = _TOO_LARGE if peak > memory else _OVER_SHARE
+        yield wording.at(None, target=row.target, peak=peak, memory=memory, usable=memory * DEFAULT_SHARE)
+    elif row.fits and target.card.smaller:
+        smaller = Target(cards()[target.card.smaller], target.count)
+        if peak > (usable := smaller.card.memory * DEFAULT_SHARE) and smaller.name not in names:
+            other = {"smaller": smaller.name, "title": smaller.card.title, "usable": usable}
+            yield _ONLY_THE_LARGER.at(None, target=row.target, peak=peak, memory=memory, **other)
+    if executable.compiled.fell_back:
+        yield _FELL_BACK.at(None, target=row.target)
+    if (used := hlo.of_executable(executable).devices) < target.count:
+        yield _IDLE_CARDS.at(None, used=used, count=target.count, target=row.target)
 
 
 def _row(name: str, part: Part) -> TargetRow:
     if (executable := part.executable) is None:
         return TargetRow(name, part)
     module, counted, compiled = hlo.of_executable(executable), counts.counts(part), executable.compiled
-    libraries = tuple(filter(None, (code.library_of(step) for step in module.scheduled() if step.is_kernel)))
+    libraries = tuple(filter(None, map(code.library_of, module.kernels)))
+    collectives = len(sharding.collectives(part.program, executable))
     peak = None if math.isnan(counted.peak) else int(counted.peak)
-    row = TargetRow(
-        name,
-        part,
-        compiled.device,
-        counted.kernels,
-        libraries,
-        len(sharding.collectives(part.program, executable)),
-        peak,
-    )
+    row = TargetRow(name, part, compiled.device, counted.kernels, libraries, collectives, peak)
     if compiled.target is None:
         return row
     card = compiled.target.card
     fits = None if peak is None else peak <= card.memory * DEFAULT_SHARE
-    return dataclasses.replace(row, memory_bytes=card.memory, fits=fits, bound_s=bound(module, card))
+    return dataclasses.replace(row, memory_bytes=card.memory, fits=fits, bound_s=_bound(module, card))
 
 
-def bound(module: hlo.HloModule, card: Card) -> float:
-    """Seconds that these kernels cannot beat, one after another, at the card's published rates.
+def _bound(module: hlo.HloModule, card: Card) -> float:
+    """A lower bound on the seconds that a module's kernels take, one after another, at the card's published rates.
 
-    Each takes as long as its matrix products or its memory traffic, whichever is longer. Whatever is not certain
-    counts as nothing: other arithmetic, convolutions, collectives, branches, and what the L2 cache could hold.
+    Each takes as long as its matrix products or its memory traffic, whichever is longer. Anything uncertain counts as
+    nothing: other arithmetic, convolutions, collectives, launches, branches, loops of unknown length, and traffic that
+    the L2 cache could hold.
     """
     total = 0.0
-    for kernel in (step for step in module.scheduled() if step.is_kernel):
+    for kernel in module.kernels:
         products = [step for step in (*module.inside(kernel), kernel) if step.operation == "dot"]
-        computing = sum(_known(work.flops_of(module, step)) / _rate(module, step, card) for step in products)
-        moved = _known(work.of_kernel(module, kernel).bytes) if kernel.opcode == "fusion" or products else 0.0
-        uncached = moved - 2 * card.device["l2_cache_size"]  # What was there before, and what stays there after.
-        total += _known(module.launches[kernel.name]) * max(computing, uncached / card.device["memory_bandwidth"])
+        computing = sum(_or_zero(kernel_work.flops_of(module, step)) / _rate(module, step, card) for step in products)
+        moved = _or_zero(kernel_work.of_kernel(module, kernel).bytes) if kernel.opcode == "fusion" or products else 0.0
+        uncached = moved - 2 * card.device["l2_cache_size"]  # The cache may be full of inputs, and end full of outputs.
+        total += _or_zero(module.launches[kernel.name]) * max(computing, uncached / card.device["memory_bandwidth"])
     return total
 
 
-def _known(figure: float) -> float:
+def _or_zero(figure: float) -> float:
     return 0.0 if math.isnan(figure) else figure
 
 
 def _rate(module: hlo.HloModule, product: hlo.Instruction, card: Card) -> float:
+    """The card's FLOP/s for a matrix product. An f32 product counts at the rate of TF32."""
     # An algorithm that was asked for may compute in a narrower type than its operands'.
     is_narrowed = re.search(r"(?i)dot_(?:bf16|f16|any_f8)", product.text) is not None
     rate = None if is_narrowed else card.tflops.get(module.operands(product)[0].arrays[0].dtype)

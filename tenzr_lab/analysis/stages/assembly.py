@@ -31,7 +31,7 @@ def functions(stage: str, data: bytes) -> dict[str, str]:
 
 
 def with_callees(symbol: str, defined: Mapping[str, str]) -> str:
-    """A function's text, and then that of those which it calls, at any depth."""
+    """A function's text, followed by the text of each function that it calls, at any depth."""
     order = [symbol]
     for name in order:
         words = dict.fromkeys(re.findall(r"[\w.$]+", defined[name]))
@@ -40,6 +40,7 @@ def with_callees(symbol: str, defined: Mapping[str, str]) -> str:
 
 
 def _disassembled(data: bytes) -> Iterator[tuple[str, str]]:
+    """The symbol and the assembly of each function in an ELF object file."""
     import capstone
     from elftools.elf.elffile import ELFFile
 
@@ -54,7 +55,7 @@ def _disassembled(data: bytes) -> Iterator[tuple[str, str]]:
     for symbol in symbols:
         if symbol["st_info"]["type"] == "STT_FUNC" and isinstance(section := symbol["st_shndx"], int):
             # The addresses of constants and of other functions are filled in only when the code is loaded.
-            pending = {
+            relocations = {
                 entry["r_offset"]: symbols[entry["r_info_sym"]].name
                 for table in file.iter_sections("SHT_RELA")
                 if table["sh_info"] == section
@@ -62,15 +63,16 @@ def _disassembled(data: bytes) -> Iterator[tuple[str, str]]:
             }
             start = symbol["st_value"]
             code = file.get_section(section).data()[start : start + symbol["st_size"]]
-            yield symbol.name, _listing(symbol.name, list(reader.disasm_lite(code, start)), pending)
+            yield symbol.name, _listing(symbol.name, list(reader.disasm_lite(code, start)), relocations)
 
 
-def _listing(name: str, steps: list[tuple[int, int, str, str]], pending: Mapping[int, str]) -> str:
-    """With labels in place of the addresses that it jumps to."""
-    refers, jumps, starts = {}, {}, {step[0] for step in steps}
+def _listing(name: str, steps: list[tuple[int, int, str, str]], relocations: Mapping[int, str]) -> str:
+    """A function's assembly, with a label for each address that it jumps to, and a comment for each relocation."""
+    refers, jumps = {}, {}
+    starts = {address for address, *_ in steps}
     for address, size, mnemonic, operands in steps:
-        if (at := next((at for at in range(address, address + size) if at in pending), None)) is not None:
-            refers[address] = pending[at] or "a constant"
+        if (at := next((at for at in range(address, address + size) if at in relocations), None)) is not None:
+            refers[address] = relocations[at] or "a constant"
         elif _BRANCH.fullmatch(mnemonic) and (to := _ADDRESS.search(operands)) and int(to[1], 0) in starts:
             jumps[address] = int(to[1], 0)
     labels = {address: f".L{number}" for number, address in enumerate(sorted(set(jumps.values())))}
@@ -80,7 +82,6 @@ def _listing(name: str, steps: list[tuple[int, int, str, str]], pending: Mapping
             lines.append(f"{labels[address]}:")
         if address in jumps:
             operands = _ADDRESS.sub(labels[jumps[address]], operands)
-        lines.append(
-            f"    {mnemonic:<12} {operands}".rstrip() + (f"  ; {refers[address]}" if address in refers else "")
-        )
+        comment = f"  ; {refers[address]}" if address in refers else ""
+        lines.append(f"    {mnemonic:<12} {operands}".rstrip() + comment)
     return "\n".join(lines)

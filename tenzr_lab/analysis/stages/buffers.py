@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tenzr_lab import memos
 from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compat import assignment
 from tenzr_lab.compat.assignment import Allocation, Placed
@@ -19,9 +20,10 @@ from tenzr_lab.compilers.files import DumpFiles
 from tenzr_lab.compilers.protocol import Compiled
 
 _WHOLE = -1
-_HELD_ONLY = -2  # The operands of work in the background, which are no part of its result.
+_HELD_ONLY = -2  # The key for the operands of an asynchronous op, which stay alive but are not in its result.
 _Contents = dict[int, list[Placed]]
 """The values in an instruction's result, by their position in its tuple; or under `_WHOLE`, for an array."""
+# A loop's output starts as an array that only these opcodes have made.
 _FILLS = ("broadcast", "constant", "copy", "bitcast", "parameter", "tuple", "get-tuple-element")
 
 
@@ -35,13 +37,15 @@ class Buffer:
     end: int
     writer: hlo.Instruction
     position: int
-    """Which of the writer's results it is."""
+    """Its position among the writer's results."""
     allocation: int
     is_output: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
+    """The buffers of a compiled module, and the steps that their lifetimes are counted in."""
+
     module: hlo.HloModule
     steps: Sequence[hlo.Instruction]
     """In the order that they run. A loop's body comes once, before the loop itself."""
@@ -53,6 +57,8 @@ class Assignment:
 
 
 class _Value(NamedTuple):
+    """One of XLA's values, alive from the step `start` to the step `end`."""
+
     start: int
     end: int
     instruction: hlo.Instruction
@@ -62,16 +68,18 @@ class _Value(NamedTuple):
     array: hlo.Array
 
 
+@memos.by_identity
 def of_compiled(compiled: Compiled) -> Assignment | None:
-    """None if it takes a dump to know the assignment, and the compile left none."""
+    """An executable's assignment. None if only a dump would have it, and the compile left no dump."""
     if compiled.files is not None:
         return of_dump(compiled.files)
     allocations = compiled.allocations()
     return _read(hlo.parse_once(compiled.optimised_text()), allocations) if allocations else None
 
 
+@memos.by_identity
 def of_dump(files: DumpFiles) -> Assignment | None:
-    """None if the dump has no buffer assignment."""
+    """The assignment in a dump, if it has one."""
     allocations = assignment.from_text(files.text("buffer-assignment.txt"))
     return _read(hlo.parse_once(files.hlo), allocations) if allocations else None
 
@@ -79,7 +87,8 @@ def of_dump(files: DumpFiles) -> Assignment | None:
 def _read(module: hlo.HloModule, allocations: Sequence[Allocation]) -> Assignment:
     kept = [allocation for allocation in allocations if not allocation.is_elsewhere]
     schedule = _Schedule(module, [value for allocation in allocations for value in allocation.values])
-    steps, slots = schedule.steps, defaultdict[tuple[int, int, int], list[_Value]](list)
+    steps = schedule.steps
+    slots: dict[tuple[int, int, int], list[_Value]] = defaultdict(list)  # By allocation, offset and size.
     for number, allocation in enumerate(kept):
         for placed in allocation.values:
             if placed not in schedule.starts or not placed.size:
@@ -97,8 +106,7 @@ def _read(module: hlo.HloModule, allocations: Sequence[Allocation]) -> Assignmen
         inner.name: moment
         for moment, step in enumerate(steps)
         if step.opcode == "while"
-        for called in step.called
-        for inner in module.computations.get(called, ())
+        for inner in module.steps_in(*step.called)
         if inner.parameter is not None
     }
     buffers = []
@@ -106,8 +114,9 @@ def _read(module: hlo.HloModule, allocations: Sequence[Allocation]) -> Assignmen
         for value in _merged(module, sorted(values, key=lambda value: value[:2]), loop_ends):
             is_output = kept[number].is_returned and value.end >= len(steps)
             end = min(value.end, len(steps) - 1)
-            writer = value.instruction, value.position
-            buffers.append(Buffer(value.array, size, value.start, end, *writer, number, is_output))
+            buffers.append(
+                Buffer(value.array, size, value.start, end, value.instruction, value.position, number, is_output)
+            )
     temporary = sum(allocation.size for allocation in kept if not (allocation.is_given or allocation.is_returned))
     return Assignment(module, steps, buffers, sum(allocation.size for allocation in kept), temporary)
 
@@ -119,7 +128,8 @@ class _Schedule:
         self.steps: list[hlo.Instruction] = []
         self.starts: dict[Placed, int] = {}
         self.ends: dict[Placed, int] = {}
-        self._module, self._visited = module, dict[str, _Contents]()
+        self._module = module
+        self._visited: dict[str, _Contents] = {}
         self._made: dict[str, _Contents] = defaultdict(lambda: defaultdict(list))
         for value in values:
             self._made[value.instruction][value.path[0] if value.path else _WHOLE].append(value)
@@ -129,7 +139,8 @@ class _Schedule:
         """Add a computation's steps, and return its result."""
         if computation in self._visited:
             return self._visited[computation]
-        results, first = dict[str, _Contents](), len(self.steps)
+        results: dict[str, _Contents] = {}
+        first = len(self.steps)
         returned = self._visited[computation] = {}
         for step in self._module.computations.get(computation, ()):
             operands, made = [results.get(name, {}) for name in step.operands], self._made.get(step.name, {})
@@ -142,7 +153,8 @@ class _Schedule:
             reads = () if step.opcode in ("get-tuple-element", "call") else operands
             self.ends |= dict.fromkeys(_all_in(*reads, results[step.name]), now)
             self.steps.append(step)
-            returned |= results[step.name] if step.is_root else {}
+            if step.is_root:
+                returned |= results[step.name]
         self.ends |= dict.fromkeys(_all_in(returned), len(self.steps))
         return returned
 
@@ -161,7 +173,7 @@ class _Schedule:
             case "while":
                 for name in step.called:
                     self._run(name, operands)
-        if step.opcode.endswith("-start"):  # Work in the background reads its operands until it is done.
+        if step.opcode.endswith("-start"):  # An asynchronous op reads its operands until it is done.
             inner = self._run(step.called[0], operands) if step.opcode == "async-start" else {}
             return {_HELD_ONLY: _all_in(*operands), 1: _all_in(inner)}
         if step.opcode.endswith("-done"):
@@ -175,7 +187,10 @@ def _all_in(*contents: _Contents) -> list[Placed]:
 
 
 def _merged(module: hlo.HloModule, values: Sequence[_Value], loop_ends: dict[str, int]) -> Iterator[_Value]:
-    """The arrays that follow each other in one piece of memory, each with the instruction that writes it."""
+    """Merge the values in one piece of memory into the arrays that they stand for, each with its writer.
+
+    `loop_ends` has, for the parameter of each loop's body and condition, the step at which that loop ends.
+    """
     current, loop_end = values[0], loop_ends.get(values[0].instruction.name, -1)
     for value in values[1:]:
         is_in_loop, starts_loop = value.start <= loop_end, value.instruction.name in loop_ends
@@ -192,7 +207,7 @@ def _merged(module: hlo.HloModule, values: Sequence[_Value], loop_ends: dict[str
 
 
 def _is_fill(module: hlo.HloModule, step: hlo.Instruction) -> bool:
-    """Whether it only makes room for a loop to write into."""
+    """Whether an instruction only makes an empty array for a loop to write into."""
     steps = module.inside(step) if step.opcode == "fusion" else (step,)
     is_simple = all(inner.opcode in _FILLS for inner in steps) or "AllocateBuffer" in step.text
     return is_simple and step.parameter is None and all(_is_fill(module, operand) for operand in module.operands(step))

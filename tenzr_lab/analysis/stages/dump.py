@@ -1,49 +1,48 @@
-"""XLA's dump for a part: its machine code, and its buffer assignment where the executable does not tell that.
+"""XLA's dump for a part: its machine code, and its buffer assignment if the executable does not give that.
 
-Getting it takes another compile. That happens at most once for each executable, and is no lookup in the cache.
+Getting a dump takes another compile, at most once for each executable.
 """
 
 import dataclasses
-import functools
 
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, recompiling
-from tenzr_lab.compat import settings
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.files import DumpFiles
 from tenzr_lab.compilers.protocol import CompilerChoice
 from tenzr_lab.program.program import Program
-from tenzr_lab.program.sites import Locator, Sites
+from tenzr_lab.program.sites import Sites
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dump:
-    """The files, with the module that they speak of. Its names can differ from those in the part's own HLO."""
+    """The files that a compile dumped, and where the ops of the compiled program were."""
 
     files: DumpFiles
     sites: Sites
-    locator: Locator
-    """From the locations in `module` to the part's ops and source lines."""
 
-    @functools.cached_property
+    @property
     def module(self) -> hlo.HloModule:
+        """The module that the files are about. Its names can differ from those in the part's own HLO."""
         return hlo.parse_once(self.files.hlo)
 
 
-def of_part(part: Part) -> Dump | None:
-    """None if nothing was compiled, or the compiler dumps nothing. Ctrl-C ends the wait, and the compile goes on."""
+def of_part(part: Part, *, may_compile: bool = True) -> Dump | None:
+    """A part's dump. None if nothing was compiled, the compiler dumps nothing, or a compile is needed and not allowed.
+
+    Ctrl-C ends the wait, and the compile goes on.
+    """
     if (executable := part.executable) is None:
         return None
-    compiled = executable.compiled
-    files, sites = compiled.files, executable.sites
-    if files is None:
-        future = recompiling.once(compiled, "dump", functools.partial(of_program, part.program, part.choice))
-        files, sites = waiting.result_of(future)
-    return None if files is None else Dump(files, sites, Locator(sites, part.program.ops))
+    if executable.compiled.files is not None:
+        return Dump(executable.compiled.files, executable.sites)
+    if not may_compile and not recompiling.has_result(executable.compiled, "dump"):
+        return None
+    return waiting.result_of(recompiling.once(executable.compiled, "dump", part.program, part.choice, compile_now))
 
 
-def of_program(program: Program, choice: CompilerChoice) -> tuple[DumpFiles | None, Sites]:
-    """Compile with a dump, on this thread."""
-    with settings.without_recording(), settings.applied(program.settings):
-        job, module = choice.start(program)
-        return job.files(), module.sites()
+def compile_now(program: Program, choice: CompilerChoice) -> Dump | None:
+    """Compile with a dump. It is meant to run inside `recompiling.once`."""
+    job, module = choice.start(program)
+    files = job.files()
+    return None if files is None else Dump(files, module.sites())

@@ -1,14 +1,14 @@
 """The one reader of optimised HLO.
 
-It reads text, which is all that pass dumps and other PJRT clients give. jaxlib's `HloModule` would not spare that:
-its instructions show neither their metadata nor the computations that they call, and jaxlib 0.7 cannot list them.
+It reads text, which is all that pass dumps and other PJRT clients give. jaxlib's `HloModule` is no alternative: its
+instructions show neither their metadata nor the computations that they call, and jaxlib 0.7 cannot list them.
 """
 
 import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tenzr_lab.compat.assignment import HOST_SPACE
@@ -22,13 +22,15 @@ _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*
 _NAME = re.compile(r"%([\w.-]+)")
 _CALLED = re.compile(r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _PLACE = re.compile(r'source_file="([^"]*)" source_line=([0-9]+)')
-_FRAME, _SCOPE = re.compile(r"stack_frame_id=([0-9]+)"), re.compile(r'op_name="([^";]*)')
+_FRAME = re.compile(r"stack_frame_id=([0-9]+)")
+_SCOPE = re.compile(r'op_name="([^";]*)')
 _ARRAY = re.compile(r"\b(([a-z]+)([0-9]{0,3})\w*)\[([0-9,<=]*)\]")
 _LAYOUT = re.compile(r"\{[^{}]*\}|/\*.*?\*/")
 # These name or rearrange buffers, and launch nothing.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "add-dependency"}
 _CONTROL = frozenset({"call", "while", "conditional"})
-_STANDS_FOR = {
+_CONTAINERS = _CONTROL | {"fusion"}
+_LIBRARY_OPERATIONS = {
     "dot": re.compile(r"__cublas\$(gemm|lt\$matmul)"),
     "convolution": re.compile(r"__cudnn\$conv(Forward|Backward|BiasActivation)"),
     "attention": re.compile(r"__cudnn\$fmha"),
@@ -64,8 +66,7 @@ def arrays_in(type_text: str) -> tuple[Array, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _elements(tuple_type: str) -> list[str]:
-    """The types in a tuple's type."""
+def _element_types(tuple_type: str) -> list[str]:
     found, depth = [""], 0
     for piece in tuple_type[1:-1].split(", "):
         found[-1] += piece
@@ -92,7 +93,7 @@ class Instruction:
     parameter: int | None
     """For a parameter, its position."""
     frame: int
-    """Its key in the module's `frames`, or 0."""
+    """The number of its innermost Python stack frame in the module's table; 0 if it has none."""
     scope: str
     """JAX's name for the op that it came from, with the scopes around that."""
     text: str
@@ -108,7 +109,7 @@ class Instruction:
         if self.opcode != "custom-call":
             return self.opcode
         target = self.attribute("custom_call_target")
-        return next((name for name, pattern in _STANDS_FOR.items() if pattern.match(target)), self.opcode)
+        return next((name for name, pattern in _LIBRARY_OPERATIONS.items() if pattern.match(target)), self.opcode)
 
     @property
     def nbytes(self) -> int:
@@ -119,9 +120,16 @@ class Instruction:
     def arrays(self) -> tuple[Array, ...]:
         return arrays_in(self.type)
 
+    @property
+    def size(self) -> int:
+        """The number of elements in its first result."""
+        return self.arrays[0].size if self.arrays else 0
+
     def array_at(self, index: tuple[int, ...]) -> Array | None:
         """The array at a position in its result, whose tuples may be nested. None for a tuple or a token."""
-        found = functools.reduce(lambda outer, position: _elements(outer)[position], index, self.type)
+        found = self.type
+        for position in index:
+            found = _element_types(found)[position]
         return None if found.startswith("(") else next(iter(arrays_in(found)), None)
 
     @property
@@ -131,7 +139,7 @@ class Instruction:
 
     @property
     def is_kernel(self) -> bool:
-        """Whether XLA launches it. Work that runs in the background is launched by its `-start`, and only then."""
+        """Whether XLA launches the instruction. Of an asynchronous op, only the `-start` counts."""
         return not (self.opcode in _FREE or self.opcode in _CONTROL or self.opcode.endswith(("-done", "-update")))
 
     @property
@@ -145,14 +153,6 @@ class Instruction:
         return "" if found is None else found[1] or found[2] or found[3] or ""
 
 
-class Frame(NamedTuple):
-    """One frame of the Python stack that XLA keeps for an instruction."""
-
-    file: str
-    line: int
-    parent: int
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class HloModule:
     """Computations by name. `entry` names the one that runs first."""
@@ -160,7 +160,8 @@ class HloModule:
     computations: Mapping[str, tuple[Instruction, ...]]
     entry: str
     name: str
-    frames: Mapping[int, Frame]
+    user_lines: Mapping[int, str]
+    """For each Python stack frame, the user's innermost `file:line` at or around it; empty if there is none."""
     devices: int = 1
     """How many devices run it, each on its own share of the arrays."""
     donated: frozenset[int] = frozenset()
@@ -170,8 +171,28 @@ class HloModule:
     def by_name(self) -> dict[str, Instruction]:
         return {step.name: step for steps in self.computations.values() for step in steps}
 
+    @functools.cached_property
+    def parameters(self) -> list[Instruction]:
+        """The entry's parameters, in order."""
+        found = {step.parameter: step for step in self.steps_in(self.entry) if step.parameter is not None}
+        return [found[position] for position in sorted(found)]
+
+    def steps_in(self, *computations: str) -> list[Instruction]:
+        return [step for name in computations for step in self.computations.get(name, ())]
+
     def operands(self, instruction: Instruction) -> list[Instruction]:
         return [self.by_name[name] for name in instruction.operands if name in self.by_name]
+
+    def results(self, steps: Sequence[Instruction]) -> list[Instruction]:
+        """The instruction that makes each result of a computation with these steps."""
+        root = next((step for step in steps if step.is_root), steps[-1])
+        return self.operands(root) if root.opcode == "tuple" else [root]
+
+    def skip_back(self, step: Instruction, opcodes: Collection[str]) -> Instruction:
+        """The nearest instruction with none of these opcodes, going back through first operands."""
+        while step.opcode in opcodes and (operands := self.operands(step)):
+            step = operands[0]
+        return step
 
     @functools.cached_property
     def users(self) -> dict[str, list[Instruction]]:
@@ -184,48 +205,40 @@ class HloModule:
 
     def location(self, instruction: Instruction) -> Location:
         """Where an instruction came from, in the program that was compiled."""
-        # Old versions print the place on the instruction itself.
-        place = None if instruction.frame else _PLACE.search(instruction.text)
-        if (key := (instruction.scope, instruction.frame, place and place[0])) not in self._locations:
-            self._locations[key] = self._location(instruction, place)
-        return self._locations[key]
-
-    @functools.cached_property
-    def _locations(self) -> dict[object, Location]:
-        """Thousands of instructions share a few places."""
-        return {}
-
-    def _location(self, instruction: Instruction, place: re.Match[str] | None) -> Location:
         # A module that the workbench lowered is always `jit_main`.
-        index = op_index(instruction.scope, is_direct=self.name.startswith("jit_") and self.name != "jit_main")
-        if place:
+        index = op_index(instruction.scope, is_direct=self.name != "jit_main" and self.name.startswith("jit_"))
+        # Old versions print the place on the instruction itself.
+        if not instruction.frame and (place := _PLACE.search(instruction.text)):
             return index, f"{_unescape(place[1])}:{place[2]}"
-        number = instruction.frame
-        while (frame := self.frames.get(number)) is not None and not is_user_file(frame.file):
-            number = frame.parent if frame.parent < number else 0
-        return index, "" if frame is None else f"{frame.file}:{frame.line}"
+        return index, self.user_lines.get(instruction.frame, "")
 
-    def inside(self, instruction: Instruction) -> Iterator[Instruction]:
-        """The instructions that one calls or fuses, at any depth. Reducers are left out, since they may be shared."""
-        names = list(instruction.called) if instruction.opcode in ("fusion", *_CONTROL) else []
-        for name in names:
+    def reachable(self, computations: Sequence[str], through: Collection[str] | None = None) -> list[str]:
+        """These computations, and once each all that they call. `through` has the only opcodes to follow."""
+        order, seen = list(computations), set(computations)
+        for name in order:
             for step in self.computations.get(name, ()):
-                yield step
-                if step.opcode in ("fusion", *_CONTROL):
-                    names += [called for called in step.called if called not in names]
+                if step.called and (through is None or step.opcode in through):
+                    order += [called for called in step.called if called not in seen]
+                    seen.update(step.called)
+        return order
 
-    def scheduled(self) -> Iterator[Instruction]:
+    def inside(self, instruction: Instruction) -> list[Instruction]:
+        """The instructions that one calls or fuses, at any depth. Reducers are left out, since they may be shared."""
+        if instruction.opcode not in _CONTAINERS:
+            return []
+        return self.steps_in(*self.reachable(instruction.called, _CONTAINERS))
+
+    def scheduled(self) -> list[Instruction]:
         """The instructions of the entry, and once each those of the loops, branches and calls under it."""
-        names = [self.entry]
-        for name in names:
-            for instruction in self.computations.get(name, ()):
-                yield instruction
-                if instruction.opcode in _CONTROL:
-                    names += [called for called in instruction.called if called not in names]
+        return self.steps_in(*self.reachable([self.entry], _CONTROL))
 
     @functools.cached_property
+    def kernels(self) -> list[Instruction]:
+        return [step for step in self.scheduled() if step.is_kernel]
+
+    @property
     def kernel_count(self) -> int:
-        return sum(step.is_kernel for step in self.scheduled())
+        return len(self.kernels)
 
     @functools.cached_property
     def launches(self) -> dict[str, float]:
@@ -242,10 +255,10 @@ class HloModule:
         return found
 
     def runs_of(self, step: Instruction) -> list[tuple[str, float]]:
-        """The computations under a call, a loop or a branch, and how often each runs when that runs once."""
+        """The computations under a call, a loop or a branch, and how often each runs in one run of the step."""
         if step.opcode == "while":
-            test = step.attribute("condition").lstrip("%")
-            return [(name, step.trips + (name == test)) for name in step.called]
+            condition = step.attribute("condition").lstrip("%")
+            return [(name, step.trips + 1 if name == condition else step.trips) for name in step.called]
         runs = math.nan if step.opcode == "conditional" else 1.0
         return [(name, runs) for name in step.called] if step.opcode in _CONTROL else []
 
@@ -263,7 +276,7 @@ def parse_once(text: str) -> HloModule:
 
 
 def parse(text: str) -> HloModule:
-    """Lines that are not understood are skipped."""
+    """Read a module's text. Lines that are not understood are skipped."""
     computations: dict[str, list[Instruction]] = {}
     current: list[Instruction] = []
     entry = ""
@@ -274,14 +287,14 @@ def parse(text: str) -> HloModule:
         elif match := _INSTRUCTION.match(line):
             current.append(_instruction(match))
     title = re.match(r"HloModule ([^\s,]+)", text)
-    first = text.partition("\n")[0]
+    first_line = text.partition("\n")[0]
     return HloModule(
-        {name: tuple(body) for name, body in computations.items()},
-        entry,
-        title[1] if title else "",
-        _frames(text),
-        math.prod(map(int, re.findall(r"\b(?:num_partitions|replica_count)=([0-9]+)", first))),
-        frozenset(map(int, re.findall(r"\(([0-9]+), \{[0-9,]*\}, m(?:ay|ust)-alias\)", first))),
+        computations={name: tuple(body) for name, body in computations.items()},
+        entry=entry,
+        name=title[1] if title else "",
+        user_lines=_user_lines(text),
+        devices=math.prod(map(int, re.findall(r"\b(?:num_partitions|replica_count)=([0-9]+)", first_line))),
+        donated=frozenset(map(int, re.findall(r"\(([0-9]+), \{[0-9,]*\}, m(?:ay|ust)-alias\)", first_line))),
     )
 
 
@@ -304,25 +317,25 @@ def _instruction(match: re.Match[str]) -> Instruction:
     )
 
 
-def _frames(text: str) -> dict[int, Frame]:
+def _user_lines(text: str) -> dict[int, str]:
     def table(heading: str, pattern: str) -> dict[int, list[str]]:
         section = text.partition(f"\n{heading}\n")[2].partition("\n\n")[0]
         return {int(number): fields for number, *fields in re.findall(rf"(?m)^([0-9]+) {pattern}", section)}
 
-    files = table("FileNames", '"(.*)"$')
+    files = {number: _unescape(name) for number, (name,) in table("FileNames", '"(.*)"$').items()}
     places = table("FileLocations", r"\{file_name_id=([0-9]+) function_name_id=[0-9]+ line=([0-9]+)")
-    frames = {}
-    for number, (place, parent) in table(
-        "StackFrames", r"\{file_location_id=([0-9]+) parent_frame_id=([0-9]+)"
-    ).items():
-        file, line = map(int, places.get(int(place), "00"))
+    frames = table("StackFrames", r"\{file_location_id=([0-9]+) parent_frame_id=([0-9]+)")
+    lines: dict[int, str] = {}
+    for number, (place, parent) in frames.items():  # A frame comes after its parent.
+        file, line = map(int, places.get(int(place), (0, 0)))
         if file in files:
             # XLA prints each parent's number one too high.
-            frames[number] = Frame(_unescape(files[file][0]), line, int(parent) - 1)
-    return frames
+            lines[number] = f"{files[file]}:{line}" if is_user_file(files[file]) else lines.get(int(parent) - 1, "")
+    return lines
 
 
 def _unescape(text: str) -> str:
+    """A file's name, from the C escapes in which XLA prints its UTF-8 bytes."""
     try:
         return text.encode().decode("unicode_escape").encode("latin-1").decode()
     except UnicodeError:

@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import linecache
+import operator
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,11 +27,13 @@ from tenzr_lab.program.source import Source
 
 MAX_NEIGHBOURS = 200
 """No search for an op's relatives looks at more ops than this, so that all of them together take linear time."""
-_LINEN, _LAYERS = (re.compile(rf"[/\\]{path}\b") for path in ("flax.linen", "(flax.nnx.(nn|helpers)|equinox.nn)"))
+_LINEN_FILE = re.compile(r"[/\\]flax.linen\b")
+_LIBRARY_LAYER_FILE = re.compile(r"[/\\](flax.nnx.(nn|helpers)|equinox.nn)\b")
 _CALLS = re.compile(r"(jit|remat2?|checkpoint|custom_[jv][vj]p_call|closed_call|scan|while|cond|shard_map)$")
-_IN_OBJECT = re.compile(r"(\.[^\W\d]\w*|\['\w+'\])$")
+_IN_OBJECT = re.compile(r"(\.[^\W\d]\w*|\['\w+'\])$")  # A name that ends in an attribute or a key.
 _RECOMPUTED = "rematted_computation"
 Frames = tuple[tuple[CodeType, int], ...]
+"""The code and the bytecode offset of each frame, outermost first."""
 Path = tuple[str, ...]
 
 
@@ -38,12 +41,13 @@ class _Module(NamedTuple):
     """A call of an object's method, as far as a traceback tells."""
 
     frame: int
+    """The depth of the method's frame."""
     kind: str
-    """The class."""
+    """The name of the object's class."""
     attribute: str
-    """What the caller wrote after `self.`, if anything."""
+    """The attribute through which it was called, as `drop` in `self.drop(h)`; empty if there is none."""
     members: set[Path]
-    """What its methods read from `self`: `("embed", "weight")` for `self.embed.weight`."""
+    """The attributes that its methods read: `("embed", "weight")` for `self.embed.weight`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +57,7 @@ class Stack:
     frames: Frames
     modules: Sequence[_Module]
     sites: Sequence[int]
-    """For each module, a number for the frames that lead to it. The rounds of a Python loop have the same."""
+    """For each module, a number that identifies its call site. All rounds of a Python loop have the same number."""
     is_linen: bool
 
 
@@ -64,17 +68,18 @@ class Node:
     index: int = -1
     """Its place in the order of the ops."""
     name: str = ""
-    """The user's name for the input that it is, or that it is only a cast or a view of."""
+    """For an input, or a cast or a view of one, the user's name for that input."""
     users: list[Placed] = dataclasses.field(default_factory=list, repr=False)
-    """Equal ops, such as a forward op and a checkpoint's copy of it, have one list, since XLA may merge them."""
+    """The ops that read it. Equal ops, such as an op and a checkpoint's copy, share a list: XLA may merge them."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Placed(Node):
-    """An op at one place in the program. The body of a function has its own for each call."""
+    """An op at one place in the program. An op in a function's body is placed once for each call."""
 
     op: Op
     top: Op
+    """The top-level op that it is, or that it is in."""
     outer: Placed | None = dataclasses.field(repr=False)
     """The call, loop or branch that it is directly in."""
     source: Source | None
@@ -90,12 +95,12 @@ class Placed(Node):
 
     @property
     def is_reversed(self) -> bool:
-        """Whether it is in a pass that goes through the code from the end. What a checkpoint recomputes is not."""
+        """Whether the op is in a backward pass proper. The ops that a checkpoint recomputes run forwards."""
         return self.is_backward and _RECOMPUTED not in self.names.scopes
 
     @property
     def scopes(self) -> list[str]:
-        """Without those of `einsum`, `checkpoint` and Equinox's layers, which the user did not write."""
+        """Its named scopes, without those that `einsum`, `checkpoint` and Equinox's layers add."""
         return [n for n in self.names.scopes if "->" not in n and not n.startswith("eqx.") and n != _RECOMPUTED]
 
 
@@ -103,7 +108,7 @@ class Graph:
     """All ops at any depth, in order, joined through calls and into the first round of loops."""
 
     def __init__(self, ops: Sequence[Op], data: Mapping[Value, object]) -> None:
-        """`data` has the arrays of any of the inputs."""
+        """`data` has the array of each input for which that is known."""
         self._ids = {value: id(array) for value, array in data.items()}
         self.ops: list[Placed] = []
         self.inputs: dict[Atom, Node] = {}
@@ -115,7 +120,10 @@ class Graph:
         self._find_instances()
 
     def modules(self, placed: Placed) -> Path:
-        """The modules around an op, outermost first. One whose instance is not known goes by its attribute or class."""
+        """The names of the modules around an op, outermost first.
+
+        A module whose instance is not known is named after its attribute, or else its class.
+        """
         if placed.stack.is_linen and placed.scopes:
             return _of_linen(placed.scopes)
         depth = max(placed.instances, default=-1)
@@ -129,7 +137,7 @@ class Graph:
             for user in node.users:
                 if user.stack.is_linen and user.scopes and repr(user.scopes[-1]) in node.name:
                     return "/".join(self.modules(user))
-                if (depth := max(_aligned(user.stack, node.name), default=-1)) in user.instances:
+                if (depth := max(_instances_reading(user.stack, node.name), default=-1)) in user.instances:
                     return "/".join(self._path(user.instances[depth]))
             readers += [user for user in node.users if user.name]
         return ""
@@ -140,10 +148,12 @@ class Graph:
         return [(owner, arrays.nbytes(atom.aval)) for atom in named.values() if (owner := self.owner(atom))]
 
     def _path(self, instance: Path) -> Path:
+        """An instance's path, with the outermost module's name in place of the user's variable."""
         size = next(size for size in range(1, len(instance) + 1) if instance[:size] in self._roots)
         return self._roots[instance[:size]] + instance[size:]
 
     def _add(self, ops: Sequence[Op], nodes: dict[Atom, Node], outer: Placed | None) -> None:
+        """Add the ops of one body. `nodes` has the node behind each of its inputs, and gets those of its results."""
         for op in ops:
             operands = [nodes.get(atom) or self._input(atom, outer) for atom in op.inputs]
             placed = Placed(
@@ -165,7 +175,7 @@ class Graph:
                 pairs = zip(body.inputs[::-1][:count], operands[::-1] if is_call else (), strict=False)
                 inner: dict[Atom, Node] = {value: node for value, node in pairs if node}
                 if outer is None and op.is_call:
-                    _rename(inner)
+                    _use_argument_names(inner)
                 self._add(body.ops, inner, placed)
                 if is_call and len(body.results) == len(results):
                     results = [inner.get(atom, placed) for atom in body.results]
@@ -186,7 +196,7 @@ class Graph:
         if isinstance(atom, Constant) and atom.aval.shape:
             return self.inputs.setdefault(atom, Node(name=self._variables.get(id(atom.data), "")))
         if isinstance(atom, Value) and outer is None:
-            # An input is named after the cell's own variables, which may have it only as a leaf, as `filter_jit` does.
+            # Under `filter_jit` an input is named only as an item of a list, so look for its name in the model.
             is_leaf = atom in self._ids and atom.name.endswith("]") and not _IN_OBJECT.search(atom.name)
             name = self._variables.get(self._ids[atom], atom.name) if is_leaf else atom.name
             return self.inputs.setdefault(atom, Node(name=name))
@@ -206,16 +216,18 @@ class Graph:
                 sites = [
                     self._sites.setdefault((frames[: m.frame], frames[m.frame][0]), len(self._sites)) for m in modules
                 ]
-                is_linen = any(_LINEN.search(code.co_filename) for code, _ in frames)
+                is_linen = any(_LINEN_FILE.search(code.co_filename) for code, _ in frames)
                 self._stacks[frames] = Stack(frames, modules, sites, is_linen)
             self._stacks[key] = self._stacks[frames]
         return self._stacks[key]
 
     def _find_instances(self) -> None:
-        aligned = functools.cache(_aligned)
+        """Set each op's `instances`: first from the named arrays that it reads, then from the ops around it."""
+        instances_reading = functools.cache(_instances_reading)
         outermost: dict[Path, Path] = {}
         for placed in self.ops:
-            found = [each for node in placed.operands if node.name and (each := aligned(placed.stack, node.name))]
+            read = (instances_reading(placed.stack, node.name) for node in placed.operands if node.name)
+            found = list(filter(None, read))
             if found and all(each == found[0] for each in found):
                 placed.instances = dict(found[0])
                 depth = min(found[0])
@@ -237,12 +249,20 @@ class Graph:
 
 
 def classes(placed: Placed) -> Path:
-    """The modules around an op as its traceback has them, which is the same for all instances."""
+    """The attribute or else the class of each module around an op. These do not tell instances apart."""
     return tuple(module.attribute or module.kind for module in placed.stack.modules)
 
 
-def _rename(inner: dict[Atom, Node]) -> None:
-    """An array that two modules share has one name in the program, so a jitted function's own names are better."""
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common prefix of two sequences."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+def _use_argument_names(inner: dict[Atom, Node]) -> None:
+    """Name a jitted function's inputs after its own arguments, where those say more than the program's names.
+
+    An array that two modules share has one name in the program, but two in the function.
+    """
     counts = collections.Counter(inner.values())
     has_shared = any(count > 1 and _IN_OBJECT.search(node.name) for node, count in counts.items())
     for value, node in inner.items():
@@ -252,7 +272,7 @@ def _rename(inner: dict[Atom, Node]) -> None:
 
 
 def _of_linen(scopes: Sequence[str]) -> Path:
-    """Linen gives a method a scope too, as in `GPT/GPT.encode`. A checkpoint repeats the scopes outside it."""
+    """The modules in linen's scopes. A method has a scope too (`GPT/GPT.encode`), and a checkpoint repeats scopes."""
     start = max(size for size in range(len(scopes)) if scopes[:size] == scopes[size : 2 * size])
     path: list[str] = []
     for scope in "/".join(scopes[start:]).split("/"):
@@ -263,10 +283,11 @@ def _of_linen(scopes: Sequence[str]) -> Path:
 
 
 def _modules(frames: Frames) -> list[_Module]:
+    """The objects whose methods are running in these frames. A method that calls another on `self` is one entry."""
     found: list[_Module] = []
-    call = caller = ""
+    call = caller = ""  # The source text from the previous frame's call on, and the name of the previous method.
     for index, (code, offset) in enumerate(frames):
-        if not (sources.is_user_file(code.co_filename) or _LAYERS.search(code.co_filename)):
+        if not (sources.is_user_file(code.co_filename) or _LIBRARY_LAYER_FILE.search(code.co_filename)):
             continue
         if code.co_name == "__call__" or (code.co_argcount and code.co_varnames[0] == "self"):
             kind = code.co_qualname.rpartition(".")[0].rpartition(".")[2] or code.co_name
@@ -288,6 +309,7 @@ def _modules(frames: Frames) -> list[_Module]:
 
 @functools.lru_cache(maxsize=1024)
 def _members(method: CodeType) -> frozenset[Path]:
+    """Each chain of attributes that a method reads from `self`."""
     found: set[Path] = set()
     chain: Path | None = None
     for step in (step for code in bytecode.with_nested(method) for step in bytecode.instructions(code)):
@@ -299,16 +321,16 @@ def _members(method: CodeType) -> frozenset[Path]:
     return frozenset(found)
 
 
-def _parts(name: str) -> Path:
-    """`net.layers[1].weight` and nnx's `net['layers'][1]['weight']` are both `("net", "layers[1]", "weight")`."""
+def _split_name(name: str) -> Path:
+    """Split `net.layers[1].weight`, or nnx's `net['layers'][1]['weight']`, into `("net", "layers[1]", "weight")`."""
     name = re.sub(r"\.([0-9]+)\b", r"[\1]", re.sub(r"(?<=\])\.(raw_)?value$", "", name))
     head, dot, last = name.rpartition(".")
     return tuple(re.findall(r"(?:\[[^\]]*\]|[^.])+", head + dot + re.sub(r"\['(\w+)'\]", r".\1", last)))
 
 
-def _aligned(stack: Stack, name: str) -> dict[int, Path]:
-    """By depth, the objects that the stack's modules must be, if the array of this name is read through them."""
-    parts, found = _parts(name), {}
+def _instances_reading(stack: Stack, name: str) -> dict[int, Path]:
+    """By depth, the instance that each of a stack's modules must be, given that they read the array of this name."""
+    parts, found = _split_name(name), {}
     words = tuple(part.partition("[")[0] for part in parts)
     end = len(parts)
     for depth, module in reversed(list(enumerate(() if stack.is_linen else stack.modules))):
@@ -321,14 +343,14 @@ def _aligned(stack: Stack, name: str) -> dict[int, Path]:
         ]
         if fits:
             start = max(fits)[1]
-            # A module that was called by another name has only been given, or shares, the array.
+            # A module that was called through another attribute does not own the array. It was passed it, or shares it.
             if not module.attribute or module.attribute.partition("[")[0] == words[start - 1]:
                 found[depth], end = parts[:start], start
     return found
 
 
 def _of_forward_op(placed: Placed) -> dict[int, Path]:
-    """An op of a backward pass ran in the instance that read or made the values that were kept for it."""
+    """The instances of a backward op: those of the forward op, from the same frames, that read or made its operands."""
     for node in placed.operands:
         if len(node.users) <= MAX_NEIGHBOURS:
             for near in (node.users, [node] if isinstance(node, Placed) else []):
@@ -341,7 +363,7 @@ def _of_forward_op(placed: Placed) -> dict[int, Path]:
 
 
 def _fill_in(group: Sequence[Placed], depth: int) -> None:
-    """Give an instance to the ops between those that have one. The group is all calls made at one site, in order."""
+    """Give an instance to the ops between those that have one. `group` has the ops of all calls at one site."""
     known = [index for index, placed in enumerate(group) if depth in placed.instances]
     for first, last in itertools.pairwise([-1, *known, len(group)]):
         gap = group[first + 1 : last]
@@ -360,7 +382,10 @@ def _fill_in(group: Sequence[Placed], depth: int) -> None:
 
 
 def _same_call(known: Placed, ops: Sequence[Placed], depth: int, sign: int) -> Iterator[Placed]:
-    """The ops up to the first that jumps back in the module's code, which must be in the next call of it."""
+    """The first of `ops` that are in the same call of a module as `known`. `sign` is -1 if `ops` run back in time.
+
+    An op that jumps back in the module's code must be in the next call.
+    """
     start = known.stack.modules[depth].frame
     for placed in ops:
         pairs = zip(known.stack.frames[start:], placed.stack.frames[start:], strict=False)

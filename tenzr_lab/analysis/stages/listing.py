@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tenzr_lab import memos
@@ -15,9 +15,8 @@ from tenzr_lab.program import text
 from tenzr_lab.program.ir import Op
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Locator
-from tenzr_lab.program.source import Source
+from tenzr_lab.program.source import Source, place
 
-_SMALL = 100  # One call to `jax.random` can lower to hundreds of lines, which a small cell's report has no room for.
 _LARGE_DENSE = re.compile(r"dense<[^>]{60,}>")
 _ATTRIBUTES = re.compile(
     r' \{jax\.result_info = "[^"]*"\}| attributes \{mhlo\.num_[^}]*\}|, precision = \[DEFAULT, DEFAULT\]'
@@ -38,12 +37,8 @@ class Listing:
     lines: Sequence[Line]
 
 
-def is_small(program: Program) -> bool:
-    return program.op_count < _SMALL
-
-
 def of_stage(stage: str, part: Part) -> Listing:
-    """`stage` is `program`, `stablehlo` or `hlo`."""
+    """The listing of the stage `program`, `stablehlo` or `hlo`."""
     program, executable = part.program, part.executable
     if stage == "program":
         located = text.located_lines(program.inputs, program.ops, program.outputs, program.results)
@@ -53,7 +48,7 @@ def of_stage(stage: str, part: Part) -> Listing:
     elif stage == "hlo":
         lines = of_hlo(hlo.of_executable(executable), program, Locator(executable.sites, program.ops))
     else:
-        lines = of_stablehlo(executable.stablehlo, program, Locator(executable.sites, program.ops))
+        lines = _of_stablehlo(executable.stablehlo, program, Locator(executable.sites, program.ops))
     return Listing(stage, lines)
 
 
@@ -67,6 +62,12 @@ def source_lines(part: Part) -> tuple[Source, ...]:
     return _source_lines(part.program)
 
 
+def sorted_lines(sources: Iterable[Source | None]) -> tuple[Source, ...]:
+    """Each of these lines once, in the order of the code."""
+    found = {place(source): source for source in sources if source is not None}
+    return tuple(found[key] for key in sorted(found))
+
+
 @memos.by_identity
 def _source_lines(program: Program) -> tuple[Source, ...]:
     def sources(ops: Sequence[Op], seen: set[int]) -> Iterator[Source]:
@@ -78,7 +79,7 @@ def _source_lines(program: Program) -> tuple[Source, ...]:
                     seen.add(id(body))
                     yield from sources(body.ops, seen)
 
-    return tuple({(source.file, source.line): source for source in sources(program.ops, set())}.values())
+    return tuple({place(source): source for source in sources(program.ops, set())}.values())
 
 
 def parameter_names(program: Program, count: int) -> list[str]:
@@ -88,19 +89,20 @@ def parameter_names(program: Program, count: int) -> list[str]:
 
 
 def identifiers(names: Sequence[str]) -> list[str]:
-    """`params['w']` as `params.w`, so that a name is one token."""
+    """The names as single, distinct tokens: `params['w']` becomes `params.w`."""
     return text.distinct([re.sub(r"\W+", ".", name).strip(".") or "input" for name in names])
 
 
-def of_stablehlo(module: str, program: Program, locator: Locator) -> list[Line]:
-    """With the program's names on the arguments of `@main`, and without large constants or bookkeeping attributes."""
+def _of_stablehlo(module: str, program: Program, locator: Locator) -> list[Line]:
+    """The module with the program's names on the arguments of `@main`, and without large constants or bookkeeping."""
     functions = stablehlo.read(module)
     statements = [each for function in functions.values() for block in function.blocks for each in block.walk()]
     # A statement comes before any on the same line that are inside it.
     starting = {each.lines[0]: each for each in reversed(statements) if each.name != "func.return"}
     headers, main = {function.lines[0] for function in functions.values()}, functions["main"]
     given = identifiers(parameter_names(program, len(main.blocks[0].arguments)))
-    names, lines = {f"%arg{number}": name for number, name in enumerate(given)}, list[Line]()
+    names = {f"%arg{number}": name for number, name in enumerate(given)}
+    lines: list[Line] = []
     for index, raw in enumerate(module.splitlines()):
         line = _ATTRIBUTES.sub("", _LARGE_DENSE.sub(lambda match: f"dense<… {zlib.crc32(match[0].encode()):08x}>", raw))
         if index in main.lines:
@@ -111,6 +113,7 @@ def of_stablehlo(module: str, program: Program, locator: Locator) -> list[Line]:
 
 
 def _signature(line: str) -> list[Line]:
+    """A function's header, with one argument a line if it is long."""
     if len(line) <= 120:
         return [Line(line)]
     return [Line(part) for part in re.sub(r"(?<=\()(?=%)|(?<=,) (?=%)|(?<=\)) (?=->)", "\n      ", line).splitlines()]
@@ -121,22 +124,17 @@ def _renamed(line: str, pattern: str, names: dict[str, str]) -> str:
 
 
 def of_hlo(module: hlo.HloModule, program: Program, locator: Locator | None) -> list[Line]:
-    """The entry first, and each computation after the first that calls it."""
-    entry = module.computations.get(module.entry, ())
-    parameters = sorted((step for step in entry if step.parameter is not None), key=lambda step: step.parameter or 0)
-    given = identifiers(parameter_names(program, len(parameters)))
-    names = {f"%{step.name}": name for step, name in zip(parameters, given, strict=False)}
-    order, lines = [module.entry], list[Line]()
-    listed = set(order)
-    for name in order:
+    """The module without metadata. The entry is first, and any other computation comes after its first caller."""
+    given = identifiers(parameter_names(program, len(module.parameters)))
+    names = {f"%{step.name}": name for step, name in zip(module.parameters, given, strict=False)}
+    lines = []
+    for name in module.reachable([module.entry]):
         lines.append(Line(f"{'ENTRY ' if name == module.entry else ''}%{name} {{"))
-        for step in module.computations.get(name, ()):
-            order += [called for called in step.called if called not in listed]
-            listed.update(step.called)
+        for step in module.steps_in(name):
             line = _DEFAULT_LAYOUT.sub("", _HLO_NOISE.sub("", step.text))
             line = _renamed(line, r"%[\w.-]+", names) if name == module.entry else line
             line = _LARGE_CONSTANT.sub(" constant(…)", line)
-            is_op = locator is not None and step.parameter is None
-            lines.append(Line(line, locator.source(module.location(step)) if locator and is_op else None))
+            source = locator.source(module.location(step)) if locator and step.parameter is None else None
+            lines.append(Line(line, source))
         lines += [Line("}"), Line("")]
     return lines[:-1]

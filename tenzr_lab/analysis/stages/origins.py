@@ -5,14 +5,13 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tenzr_lab.analysis.stages import hlo, instances
-from tenzr_lab.analysis.stages.instances import MAX_NEIGHBOURS, Node, Placed
+from tenzr_lab.analysis.stages.instances import MAX_NEIGHBOURS, Node, Placed, shared_length
 from tenzr_lab.compat import profiling, sources
 from tenzr_lab.compat.bodies import NameStack
 from tenzr_lab.program.ir import Op, Value
@@ -20,7 +19,8 @@ from tenzr_lab.program.sites import Location, Locator
 from tenzr_lab.program.source import Source, place
 
 TOP_LEVEL = "(top level)"
-# XLA names these after a neighbour, or not at all, when it rewrites them. The primitives that can lead to each:
+# When XLA rewrites one of these instructions, it gives it a neighbour's metadata, or none.
+# Each has a pattern for the primitives that it can come from.
 _MADE_FROM = {
     "convolution": "conv_general_dilated",
     "dot": "dot_general",
@@ -32,6 +32,8 @@ _NOT_SCOPES = re.compile(r"^jit\(main\)/op[0-9]+|\bjit\([^()]*\)|\bwhile/(?:body
 _EQUINOX_INTERNAL = re.compile(r"equinox.(internal|_)")
 # XLA adds and moves these freely, under the name of an op nearby.
 _MOVES = frozenset({"bitcast", "broadcast", "copy", "reshape", "transpose"})
+# The most ops that are remembered as the makers of one array, and the most edges between an op and its operand's maker.
+# Both keep the time of each search constant.
 _MAX_FOLLOWED, _MAX_STEPS = 4, 9
 _Flow = frozenset[Node] | list["_Flow"]
 """The nearest known ops or inputs behind an array; for a tuple, behind each of its elements."""
@@ -78,25 +80,22 @@ class Origins:
         inputs: Sequence[Value] = (),
         data: Sequence[object] = (),
     ) -> None:
-        """Without the program's `inputs`, instances are often not told apart. `data` has their arrays."""
-        self._module, self._locator, self.graph = (
-            module,
-            locator,
-            instances.Graph(ops, dict(zip(inputs, data, strict=False))),
-        )
+        """Without the program's `inputs`, instances are often not told apart. `data` has the inputs' arrays."""
+        self._module, self._locator = module, locator
+        self.graph = instances.Graph(ops, dict(zip(inputs, data, strict=False)))
+        # The ops under each top-level op: all of them, those of each line, and those with each name stack.
         self._under: dict[object, list[Placed]] = collections.defaultdict(list)
         for placed in self.graph.ops:
-            for key in (placed.top, (placed.top, place(placed.source)), (placed.top, *_marks(placed.names))):
+            for key in (placed.top, (placed.top, place(placed.source)), (placed.top, *_kept_names(placed.names))):
                 self._under[key].append(placed)
-        self._words = {word for placed in self.graph.ops for word in _marks(placed.names)[0]}
+        self._words = {word for placed in self.graph.ops for word in _kept_names(placed.names)[0]}
         self._callers = {
-            inner.name: step
-            for step in module.by_name.values()
-            for called in step.called
-            for inner in module.computations.get(called, ())
+            inner.name: step for step in module.by_name.values() for inner in module.steps_in(*step.called)
         }
-        self._fitting, self._made = functools.cache(self._find_fitting), functools.cache(self._find_made)
-        self._origins, self._origin = functools.cache(self._find_origins), functools.cache(_origin)
+        self._fitting = functools.cache(self._find_fitting)
+        self._rewritten = functools.cache(self._find_rewritten)
+        self._origins = functools.cache(self._find_origins)
+        self._origin = functools.cache(_origin)
         self._matched: dict[str, frozenset[Placed]] = {}
         self._from_constants: set[str] = set()
         self._follow(module.entry, self._parameters(inputs), set())
@@ -104,7 +103,7 @@ class Origins:
     def of(self, step: hlo.Instruction) -> list[Origin]:
         """An origin for each op that fits equally well.
 
-        What XLA added itself, such as a copy, belongs to the nearest instruction that needs it, or else that feeds it.
+        An instruction that XLA added, such as a copy, belongs to the nearest one that needs it, or else that feeds it.
         """
         if step.name in self._matched:
             return self._origins(self._matched[step.name], ())
@@ -115,7 +114,7 @@ class Origins:
             return self._origins(found, tuple(user.function.split("/")))
         other = next((each for each in self._neighbours(step) if self._candidates(each).ops), None)
         around = [] if other is None else self.of(other)
-        if made := self._origins(self._made(step.operation, elements(step)).ops, ()):
+        if made := self._origins(self._rewritten(step.operation, step.size).ops, ()):
             made = [origin for origin in made if any(origin.source == each.source for each in around)] or made
             if not around or len({origin.source for origin in made}) == 1:
                 return made
@@ -133,17 +132,20 @@ class Origins:
         return self._origin(placed.stack, placed.source, tuple(placed.scopes), modules, placed.is_backward)
 
     def _find_origins(self, found: frozenset[Placed], near: instances.Path) -> list[Origin]:
-        """Of ops that differ only in their instance, those nearest to a module; and if several are left, the class."""
+        """The origins of the ops whose module paths share the most with `near`.
+
+        Ops that then differ only in their instance get one origin, which names the class.
+        """
         paths = {placed: self.graph.modules(placed) for placed in sorted(found, key=lambda placed: placed.index)}
-        most = max((_shared(path, near) for path in paths.values()), default=0)
+        most = max((shared_length(path, near) for path in paths.values()), default=0)
         alike = collections.defaultdict(list)
         for placed, path in paths.items():
-            if _shared(path, near) == most:
+            if shared_length(path, near) == most:
                 alike[placed.stack].append(placed)
         origins = []
         for group in alike.values():
             path, kinds = paths[group[0]], instances.classes(group[0])
-            if (depth := min(_shared(path, paths[placed]) for placed in group)) < len(path):
+            if (depth := min(shared_length(path, paths[placed]) for placed in group)) < len(path):
                 path = path[:depth] + (kinds[depth - len(path) :] if not group[0].stack.is_linen else ())
             origins += [self._described(placed, path) for placed in group]
         return list(dict.fromkeys(origins))
@@ -174,14 +176,16 @@ class Origins:
         return result
 
     def _parameters(self, inputs: Sequence[Value]) -> list[_Flow]:
-        """JAX may drop unused inputs and put constants before the others. A capped program has its caps after them."""
+        """The input behind each of the module's parameters; empty if their shapes do not match.
+
+        JAX may drop unused inputs and put constants before the others. A capped program has its caps after them.
+        """
         module, nodes = self._module, self.graph.inputs
-        steps = sorted((s.parameter, s) for s in module.computations.get(module.entry, ()) if s.parameter is not None)
         used = [value for value in inputs if value in nodes and nodes[value].users]
         for values, after in itertools.product((inputs, used), (0, 1)):
-            before = len(steps) - after - len(values)
-            pairs = zip(values, steps[before:], strict=False)
-            if before >= 0 and all(_may_be(value, step, module.devices) for value, (_, step) in pairs):
+            before = len(module.parameters) - after - len(values)
+            pairs = zip(values, module.parameters[before:], strict=False)
+            if before >= 0 and all(_may_be_parameter(value, step, module.devices) for value, step in pairs):
                 return [frozenset([nodes[v]] if v in nodes else []) for v in (*[None] * before, *values)]
         return []
 
@@ -191,7 +195,7 @@ class Origins:
             self._from_constants.add(step.name)
             return frozenset()
         if not (found := self._candidates(step)).ops:
-            found = self._made(step.operation, elements(step))
+            found = self._rewritten(step.operation, step.size)
         steps, fits = _reached(operands, found.ops)
         if steps > 1 and (other := _reached(operands, found.on_any_line))[0] < steps:
             fits = other[1]
@@ -204,20 +208,18 @@ class Origins:
             return fits
         return frozenset(sorted(frozenset[Node]().union(*operands), key=lambda node: -node.index)[:_MAX_FOLLOWED])
 
-    def _find_made(self, operation: str, size: int) -> _Candidates:
+    def _find_rewritten(self, operation: str, size: int) -> _Candidates:
         """The ops that XLA could have rewritten to an instruction with no metadata."""
-        found = (
-            [p for p in self.graph.ops if re.match(_MADE_FROM[operation], p.op.call.primitive.name)]
-            if operation in _MADE_FROM
-            else []
-        )
+        if operation not in _MADE_FROM:
+            return _Candidates()
+        found = [placed for placed in self.graph.ops if re.match(_MADE_FROM[operation], placed.op.call.primitive.name)]
         return _Candidates(frozenset(_narrowed(found, lambda placed: _size(placed.op) == size)))
 
     def _candidates(self, step: hlo.Instruction) -> _Candidates:
         if step.opcode in ("parameter", "constant"):
             return _Candidates()
         primitive = _MADE_FROM[step.operation] if step.operation in ("dot", "convolution") else step.primitive
-        return self._fitting(self._module.location(step), step.scope, primitive, elements(step))
+        return self._fitting(self._module.location(step), step.scope, primitive, step.size)
 
     def _find_fitting(self, location: Location, scope: str, primitive: str, size: int) -> _Candidates:
         if (top := self._locator.top_level_op(location)) is None:
@@ -227,60 +229,53 @@ class Origins:
         line = place(self._locator.source(location))
         words = tuple(word for word in re.findall(r"\w+", _NOT_SCOPES.sub("", scope)) if word in self._words)
         is_backward = "transpose(" in scope or "transpose" in top.name_stack.transforms
-        found = scoped = self._under.get((top, _marks(top.name_stack)[0] + words, is_backward), [])
-        # Programs that differ in names share an executable.
+        found = scoped = self._under.get((top, _kept_names(top.name_stack)[0] + words, is_backward), [])
+        # The scopes may be those of another program, since programs that differ only in names share an executable.
         if not any(place(placed.source) == line for placed in found):
             found = self._under.get((top, line)) or found or self._under[top][:1]
-        tests: list[Callable[[Placed], bool]] = [
-            lambda placed: place(placed.source) == line,
-            lambda placed: placed.is_backward == is_backward,
-            lambda placed: placed.op.call.primitive.name == primitive,
-            lambda placed: _size(placed.op) == size,
-        ]
+
+        def has_primitive(placed: Placed) -> bool:
+            return placed.op.call.primitive.name == primitive
+
         if line == place(top.source) and size > 1:  # In 0.7, the body of a `while` can have the line of the loop.
-            found = _narrowed(found, lambda placed: tests[2](placed) and tests[3](placed))
-        # What is named after a call alone, such as a constant that XLA moved out of it, says little.
-        found = [placed for placed in functools.reduce(_narrowed, tests, found) if not placed.op.is_call]
-        return _Candidates(frozenset(found), frozenset(filter(tests[2], (*found, *scoped))))
+            found = _narrowed(found, lambda placed: has_primitive(placed) and _size(placed.op) == size)
+        found = _narrowed(found, lambda placed: place(placed.source) == line)
+        found = _narrowed(found, lambda placed: placed.is_backward == is_backward)
+        found = _narrowed(found, has_primitive)
+        found = _narrowed(found, lambda placed: _size(placed.op) == size)
+        # Metadata that names only a call, as on a constant that XLA moved out of the call, does not identify an op.
+        found = [placed for placed in found if not placed.op.is_call]
+        return _Candidates(frozenset(found), frozenset(filter(has_primitive, (*found, *scoped))))
 
     def _neighbours(self, step: hlo.Instruction) -> Iterator[hlo.Instruction]:
-        """Nearest first, and then the same for the fusion or loop that it is in."""
+        """The instructions around one, nearest first; then those around the fusion or loop that it is in."""
         queue, seen = [step], {step.name}
         for current in queue:
             yield current
             if current.opcode == "fusion":
-                yield from reversed(list(self._module.inside(current)))
+                yield from reversed(self._module.inside(current))
             if len(queue) < MAX_NEIGHBOURS and current.opcode != "constant":
-                near = {
-                    each.name: each for each in (*self._module.users[current.name], *self._module.operands(current))
-                }
-                queue += [each for name, each in near.items() if name not in seen]
-                seen.update(near)
+                for near in (*self._module.users[current.name], *self._module.operands(current)):
+                    if near.name not in seen:
+                        seen.add(near.name)
+                        queue.append(near)
         if step.name in self._callers:
             yield from self._neighbours(self._callers[step.name])
-
-
-def elements(step: hlo.Instruction) -> int:
-    """The number of elements in an instruction's first result."""
-    return step.arrays[0].size if step.arrays else 0
 
 
 def _size(op: Op) -> int:
     return math.prod(getattr(op.outputs[0].aval, "shape", ())) if op.outputs else 0
 
 
-def _may_be(value: Value, step: hlo.Instruction, devices: int) -> bool:
-    """A device may have only a part of an array, and a random key is several numbers."""
+def _may_be_parameter(value: Value, step: hlo.Instruction, devices: int) -> bool:
+    """Whether an input's shape fits a parameter. A device may have only a shard, and a key is several numbers."""
     shape, found = getattr(value.aval, "shape", ()), step.arrays[0].shape if step.arrays else ()
     return devices > 1 or found == shape or (found[:-1] == shape and step.arrays[0].dtype == "u32")
 
 
 def _narrowed(found: list[Placed], test: Callable[[Placed], bool]) -> list[Placed]:
+    """The ops that pass the test; all of them if none does."""
     return list(filter(test, found)) or found
-
-
-def _shared(first: instances.Path, second: instances.Path) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _reached(operands: Sequence[frozenset[Node]], among: frozenset[Placed]) -> tuple[float, frozenset[Placed]]:
@@ -311,8 +306,8 @@ def _nearest(start: frozenset[Node], among: frozenset[Placed]) -> tuple[float, f
 
 
 @functools.lru_cache(maxsize=1024)
-def _marks(names: NameStack) -> tuple[tuple[str, ...], bool]:
-    """What is left of a name stack in an instruction: the words of its scopes, and whether it is a backward pass."""
+def _kept_names(names: NameStack) -> tuple[tuple[str, ...], bool]:
+    """The part of a name stack that HLO keeps: the words of its scopes, and whether it is in a backward pass."""
     return tuple(re.findall(r"\w+", " ".join(names.scopes))), "transpose" in names.transforms
 
 
@@ -321,13 +316,6 @@ def _origin(
 ) -> Origin:
     frames = stack.frames
     own = [index for index, (code, _) in enumerate(frames) if sources.is_user_file(code.co_filename)]
-    called = [frame for frame in frames[own[-1] + 1 if own else 0 :] if "-packages" in frame[0].co_filename]
-    # Equinox makes all of diffrax's loops on one line, which would not tell them apart.
-    called = [frame for frame in called if not _EQUINOX_INTERNAL.search(frame[0].co_filename)] or called
-    library = ""
-    if called:
-        file = called[-1][0].co_filename.rpartition("-packages" + os.sep)[2]
-        library = f"{file}:{profiling.position(*called[-1])[0]}"
     is_linen = stack.is_linen and bool(scopes)
     scopes = scopes if is_linen else (*scopes, *modules)
     name = TOP_LEVEL if source is None or source.function.startswith("<") else source.function
@@ -338,9 +326,20 @@ def _origin(
         source = dataclasses.replace(source, function=".".join(frames[own[-1]][0].co_qualname.split(".")[-2:]))
     return Origin(
         source=source,
-        library=library,
+        library=_library_line(frames[own[-1] + 1 :] if own else frames),
         function="/".join([*modules, *helper]) if modules else name,
         scope="/".join(scopes),
         path=tuple("/".join(scopes).split("/") if scopes else dict.fromkeys(callers)),
         is_backward=is_backward,
     )
+
+
+def _library_line(frames: instances.Frames) -> str:
+    """The `file:line` of the innermost of these frames that is in an installed package; empty if there is none."""
+    installed = [frame for frame in frames if "-packages" in frame[0].co_filename]
+    if not installed:
+        return ""
+    # Equinox makes all of diffrax's loops on one line, which would not tell them apart.
+    outside_equinox = [frame for frame in installed if not _EQUINOX_INTERNAL.search(frame[0].co_filename)]
+    code, offset = (outside_equinox or installed)[-1]
+    return f"{code.co_filename.rpartition('-packages' + os.sep)[2]}:{profiling.position(code, offset)[0]}"

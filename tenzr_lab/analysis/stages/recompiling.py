@@ -1,6 +1,6 @@
-"""Compiling outside the cache: a variant of an executable, or its program again with a dump.
+"""The one way to compile outside the cache, and the variants of an executable that are compiled that way.
 
-Such a compile is no entry of the cache, and counts as no lookup. Its result lasts as long as the executable.
+Such a compile makes no entry in the cache, and does not count as a lookup. Its result lasts as long as the executable.
 """
 
 import dataclasses
@@ -31,31 +31,53 @@ def _compiles_of(compiled: Compiled) -> dict[Hashable, Future[Any]]:
     return {}
 
 
-def once(compiled: Compiled, kind: Hashable, compile: Callable[[], T]) -> Future[T]:
-    """Start a compile on another thread, unless one of this kind has been started for `compiled` and has not failed."""
+def once(
+    owner: Compiled | None,
+    kind: Hashable,
+    program: Program,
+    choice: CompilerChoice,
+    compile: Callable[[Program, CompilerChoice], T],
+) -> Future[T]:
+    """Start `compile(program, choice)` on another thread, unrecorded and under the program's settings.
+
+    `owner` keeps one result of each kind, so a compile is started again only if it failed. The result must not refer
+    to `owner`, which would then never be freed. Without an owner, nothing is kept.
+    """
+
+    def run() -> T:
+        # JAX warns of a donated buffer that it cannot use, and has told the user so already.
+        with settings.without_recording(), settings.applied(program.settings), isolation.without_warnings():
+            return compile(program, choice)
+
     with _lock:
-        known = _compiles_of(compiled)
+        known = {} if owner is None else _compiles_of(owner)
         if kind not in known or (known[kind].done() and known[kind].exception()):
-            known[kind] = waiting.in_background(compile)
+            known[kind] = waiting.in_background(run)
         return known[kind]
+
+
+def has_result(owner: Compiled, kind: Hashable) -> bool:
+    """Whether `once` has finished a compile of this kind."""
+    with _lock:
+        future = _compiles_of(owner).get(kind)
+    return future is not None and future.done() and not future.exception()
 
 
 def variant(
     executable: Executable, kind: Hashable, program: Program, choice: CompilerChoice, budget: float | None
 ) -> Executable | None:
     """`executable`, with its key and compile times, but running `program`. None if that is still compiling."""
-    fields = once(executable.compiled, kind, functools.partial(_compile, program, choice, executable.compiled))
+    original = executable.compiled
+    fields = once(original, kind, program, choice, functools.partial(_compile_variant, original))
     if not waiting.wait_for(fields, time.perf_counter(), budget):
         return None
     return dataclasses.replace(executable, **fields.result())
 
 
-def _compile(program: Program, choice: CompilerChoice, original: Compiled) -> dict[str, Any]:
-    is_capped = isinstance(program, CappedProgram)
-    # JAX warns of a donated buffer that it cannot use, and has told the user so already.
-    with settings.without_recording(), settings.applied(program.settings), isolation.without_warnings():
-        is_usual = type(choice.compiler) is Xla and not choice.options and not is_capped
-        module, compiled = (is_usual and borrowing.borrow(program)) or choice.compile(program)
+def _compile_variant(original: Compiled, program: Program, choice: CompilerChoice) -> dict[str, Any]:
+    """The fields of `Executable` in which the variant differs from the original."""
+    may_borrow = type(choice.compiler) is Xla and not choice.options and not isinstance(program, CappedProgram)
+    module, compiled = (may_borrow and borrowing.borrow(program)) or choice.compile(program)
     if isinstance(program, CappedProgram):
         return {"compiled": original.through(CappedForm(program, compiled, module.sites))}
     return {
@@ -66,14 +88,15 @@ def _compile(program: Program, choice: CompilerChoice, original: Compiled) -> di
 
 
 def on_copies(executable: Executable, donated: tuple[int, ...]) -> Executable:
-    """An executable that donates these inputs, as one that leaves them alone. `donating` gives the original back."""
+    """Wrap an executable that donates these inputs, so that it donates copies. `donating` gives the original back."""
     compiled = executable.compiled
 
     def run(*inputs: Any, donate: Callable[..., list[Any]] = compiled.run) -> list[Any]:
-        is_copied = (index in donated and arrays.is_device_array(data) for index, data in enumerate(inputs))
-        return donate(
-            *(arrays.device_copy(data) if copy else data for data, copy in zip(inputs, is_copied, strict=True))
-        )
+        given = list(inputs)
+        for index in donated:
+            if arrays.is_device_array(given[index]):
+                given[index] = arrays.device_copy(given[index])
+        return donate(*given)
 
     with _lock:
         if "on copies" not in (known := _compiles_of(compiled)):

@@ -17,7 +17,7 @@ from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
 
 _COLLECTIVE = re.compile(r"((?:ragged-)?all-(?:reduce|gather|to-all)|reduce-scatter|collective-(?:permute|broadcast))")
-_WRITTEN = re.compile(r"/(psum|pmax|pmin|all_gather|all_to_all|ragged_all_to_all|ppermute|reduce_scatter)[^/]*$")
+_BY_USER = re.compile(r"/(psum|pmax|pmin|all_gather|all_to_all|ragged_all_to_all|ppermute|reduce_scatter)[^/]*$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Spread:
     tiles: dict[tuple[range, ...], list[int]]
     """Each part of the array, and the ids of the devices that hold it."""
     compiled: "Spread | None" = None
-    """How the compiled program lays it out, if that is not how the code's own array is."""
+    """The layout in the compiled program, if that differs from the layout of the code's own array."""
 
 
 def collectives(program: Program, executable: Executable) -> list[Collective]:
@@ -57,20 +57,18 @@ def of_module(module: hlo.HloModule, locator: Locator) -> list[Collective]:
     fused = {name for name in module.computations if name.startswith("all-reduce-scatter")}
     for step in (step for name, steps in module.computations.items() if name not in fused for step in steps):
         kind = _COLLECTIVE.match("reduce-scatter" if fused.intersection(step.called) else step.opcode)
-        # One that runs in the background is a `-start`, whose type has its operands too, and a `-done`.
+        # An asynchronous collective is counted at its `-done`, since the type of its `-start` has the operands too.
         if kind and not step.opcode.endswith(("-start", "-update")):
             started = module.operands(step) if step.opcode.endswith("-done") else module.inside(step)
             located = next((each for each in (step, *started) if each.scope), step)
             source = locator.source(module.location(located))
-            found.append(Collective(kind[1], step.type, step.nbytes, not _WRITTEN.search(located.scope), source))
+            is_inserted = not _BY_USER.search(located.scope)
+            found.append(Collective(kind[1], step.type, step.nbytes, is_inserted, source))
     return found
 
 
-def spreads(part: Part) -> list[Spread]:
-    """The layouts of the inputs, then of the outputs; none if the program runs on one device."""
-    if part.executable is None or part.executable.compiled.shardings is None:
-        return []
-    inputs, outputs = part.executable.compiled.shardings()
+def _spreads(part: Part, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Spread]:
+    """The layouts of a part's inputs and then of its outputs, given their shardings in the executable."""
     values, found = (*part.program.inputs, *part.program.outputs), []
     for index, (value, compiled) in enumerate(zip(values, (*inputs, *outputs), strict=True)):
         spread = _spread(value, compiled, index < len(inputs))
@@ -96,18 +94,20 @@ def _spread(value: Value, sharding: Any, is_input: bool) -> Spread:
 
 @dataclasses.dataclass(frozen=True)
 class Partitioning:
+    """The result behind the Sharding view."""
+
     spreads: Sequence[Spread]
     collectives: Sequence[Collective]
     per_device: listing.Listing
 
 
 def analyse(part: Part) -> Partitioning | None:
-    """None if the program runs on one device."""
-    if part.executable is None:
+    """How a part is spread over the devices. None if it runs on one device."""
+    if (executable := part.executable) is None:
         return None
+    compiled = executable.compiled
+    spreads = [] if compiled.shardings is None else _spreads(part, *compiled.shardings())
     # An old jaxlib does not say how a target's arrays are spread, but its collectives are known.
-    if not (found := spreads(part)) and not (
-        part.executable.compiled.target and hlo.of_executable(part.executable).devices > 1
-    ):
+    if not spreads and not (compiled.target and hlo.of_executable(executable).devices > 1):
         return None
-    return Partitioning(found, collectives(part.program, part.executable), listing.of_stage("hlo", part))
+    return Partitioning(spreads, collectives(part.program, executable), listing.of_stage("hlo", part))

@@ -13,6 +13,7 @@ from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.program.source import Source
 
 _MAX_CELL_LINES = 400
+"""Of a longer cell, only the functions and statements that an op comes from are shown."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +26,8 @@ class SourceBlock:
 
 
 def blocks(part: Part) -> tuple[SourceBlock, ...]:
-    """The cell first, then the helpers in order of first use."""
-    used: dict[tuple[str, range, str], list[Source]] = defaultdict(list)
+    """The source to show for a part: the cell first, then the helpers in order of first use."""
+    used: dict[tuple[str, range, str], list[Source]] = defaultdict(list)  # By file, line numbers and title.
     cell = linecache.getlines(part.file)
     # A script has a file on disk, and only the statements that computed something are of interest there.
     if 0 < len(cell) <= _MAX_CELL_LINES and not os.path.exists(part.file):
@@ -43,22 +44,21 @@ def _block(file: str, numbers: range, title: str, sources: Sequence[Source]) -> 
     lines = []
     for number in numbers:
         text = texts[number - 1].rstrip().expandtabs(4) if number <= len(texts) else ""
-        lines.append(
-            Source(
-                file, number, title, text if text.strip() == recorded.get(number, text.strip()) else recorded[number]
-            )
-        )
+        if number in recorded and recorded[number] != text.strip():
+            text = recorded[number]
+        lines.append(Source(file, number, title, text))
     return SourceBlock(title, lines)
 
 
 def _around(source: Source) -> tuple[range, str]:
-    """The outermost function that a line is in, with its name; or else the line's statement."""
+    """The line numbers and the name of the outermost function around a line; or else those of its statement."""
     spans = _spans("".join(linecache.getlines(source.file)))
     return next((span for span in spans if source.line in span[0]), (range(source.line, source.line + 1), ""))
 
 
 @functools.lru_cache(maxsize=64)
 def _spans(text: str) -> list[tuple[range, str]]:
+    """The line numbers and the name of each top-level statement and each method of a file."""
     try:
         statements = [(node, "") for node in ast.parse(text).body]
     except (SyntaxError, ValueError):
