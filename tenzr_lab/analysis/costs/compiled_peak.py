@@ -9,18 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tenzr_lab import memos
-from tenzr_lab.analysis.costs.peaks import (
-    CONSTANT,
-    INPUT,
-    KINDS,
-    OUTPUT,
-    RESIDUAL,
-    TEMPORARY,
-    LiveArray,
-    Moment,
-    Peak,
-    largest_first,
-)
+from tenzr_lab.analysis.costs import live
+from tenzr_lab.analysis.costs.live import KINDS, LiveArray, Moment, Peak
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import buffers, dump, hlo
 from tenzr_lab.analysis.stages.origins import Origin, Origins
@@ -42,8 +32,8 @@ class Usage(NamedTuple):
 
     def temporaries(self, devices: int = 1) -> Peak:
         """The part of the peak that is neither input nor output, on so many devices."""
-        inside = [array for array in self.peak.arrays if array.kind in (RESIDUAL, TEMPORARY)] if self.temporary else []
-        return Peak(self.temporary * devices, inside * devices, self.peak.source)
+        inside = [array for array in self.peak.arrays if array.kind in (live.RESIDUAL, live.TEMPORARY)]
+        return Peak(self.temporary * devices, inside * devices if self.temporary else [], self.peak.source)
 
     def with_lines(self, new: Mapping[Source | None, Source | None]) -> "Usage":
         found = [dataclasses.replace(array, source=new.get(array.source, array.source)) for array in self.peak.arrays]
@@ -102,8 +92,8 @@ def _usage(program: Program, assignment: buffers.Assignment, locator: Locator) -
     running = [index for index, step in enumerate(steps) if step.is_kernel] or [len(steps) - 1]
     moments = {i: Moment(steps[i].name, origins.of(steps[i])[0].source, held[i]) for i in running}
     # Of equally full moments, take the one with the fewest bytes of outputs, which may only be reserved.
-    fullest = max(running, key=lambda i: (sum(held[i]), -held[i][KINDS.index(OUTPUT)]))
-    alive = largest_first(array for start, end, array in spans if start <= fullest <= end)
+    fullest = max(running, key=lambda i: (sum(held[i]), -held[i][KINDS.index(live.OUTPUT)]))
+    alive = live.largest_first(array for start, end, array in spans if start <= fullest <= end)
     peak = Peak(float(assignment.total), alive, moments[fullest].source)
     return Usage(peak, list(moments.values()), assignment.temporary)
 
@@ -140,16 +130,17 @@ class _Describer:
         writer = buffer.writer
         size = buffer.bytes, buffer.array.shape, re.sub("^s", "i", buffer.array.dtype).replace("pred", "bool")
         if (value := self._inputs.get(writer.name)) is not None:
-            return LiveArray(*size, INPUT, self._first_use.get(value), value.name, self._origins.graph.owner(value))
+            owner = self._origins.graph.owner(value)
+            return LiveArray(*size, live.INPUT, self._first_use.get(value), value.name, owner)
         origin = self._origin(writer, buffer.position)
         if writer.opcode in ("constant", "parameter"):
-            kind = CONSTANT
+            kind = live.CONSTANT
         elif buffer.is_output:
-            kind = OUTPUT
+            kind = live.OUTPUT
         elif not origin.is_backward and self._origins.of(self._steps[buffer.end])[0].is_backward:
-            kind = RESIDUAL
+            kind = live.RESIDUAL
         else:
-            kind = TEMPORARY
+            kind = live.TEMPORARY
         name = self._outputs.get(writer.name, "") if buffer.is_output else ""
         return LiveArray(*size, kind, origin.source, name, "" if origin.source is None else origin.function)
 

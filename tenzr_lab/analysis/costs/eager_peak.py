@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tenzr_lab import compilers, memos
 from tenzr_lab.analysis.costs import compiled_peak
-from tenzr_lab.analysis.costs.peaks import INPUT, OUTPUT, TEMPORARY, LiveArray, Peak, largest_first
+from tenzr_lab.analysis.costs.live import INPUT, OUTPUT, TEMPORARY, LiveArray, Peak, largest_first
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import buffers, dump, recompiling
 from tenzr_lab.cache import borrowing

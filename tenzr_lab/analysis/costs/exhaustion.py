@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from tenzr_lab import units
-from tenzr_lab.analysis.costs import eager_peak, peaks
+from tenzr_lab.analysis.costs import eager_peak, live
 from tenzr_lab.capture import lifetimes, tracing
 from tenzr_lab.capture.lifetimes import Lifetime, Lifetimes
 from tenzr_lab.capture.recorder import Recorder
@@ -49,7 +49,7 @@ def explain(error: Exception, recorder: Recorder, variables: Mapping[str, Any], 
     def is_asked_size(nbytes: float) -> bool:
         return math.isclose(nbytes, asked, rel_tol=_SAME_SIZE)
 
-    def temporaries(now: int) -> peaks.Peak | None:
+    def temporaries(now: int) -> live.Peak | None:
         op = history.calls.get(now)
         # XLA may add copies, so a call is ruled out only if its bound is far too small.
         return None if op is None or 4 * eager_peak.most_temporaries(op) < asked else calls.temporaries(op)
@@ -74,7 +74,7 @@ def explain(error: Exception, recorder: Recorder, variables: Mapping[str, Any], 
         None if source is None else source.text,
         asked="" if math.isnan(asked) else f" when JAX asked for {units.size(asked)}",
         bytes=peak.bytes + (0 if now in made or exact or math.isnan(asked) else asked),
-        arrays=[_mention(*pair) for pair in peaks.alike(peak.arrays)],
+        arrays=[_mention(*pair) for pair in live.alike(peak.arrays)],
     )
     return [note]
 
@@ -116,9 +116,9 @@ def _ops_of(call: Call, types: list[arrays.Aval]) -> tuple[Op, ...]:
         return tracing.trace(lambda *args: call.bind(list(args)), shapes, {}, (), mute=True).program.ops
 
 
-def _mention(array: peaks.LiveArray, number: int) -> str:
+def _mention(array: live.LiveArray, number: int) -> str:
     times = f"{number:,} × " if number > 1 else ""
     what = f"{times}{array.type} ({units.size(array.bytes * number)})"
-    if array.kind != peaks.INPUT and array.source is not None:
+    if array.kind != live.INPUT and array.source is not None:
         return f"{what} from {array.source}, `{units.clip(array.source.text, 50)}`"
     return f"{what} {'such as' if number > 1 else 'in'} {units.clip(array.name, 40)}" if array.name else what

@@ -78,7 +78,7 @@ def dot(left: Array, result: Array, contracted: Sequence[int], ragged: Sequence[
 
 
 def window_reads(*fields: Sequence[int]) -> int:
-    """`_axis_reads` for a window with several axes. Each argument has a value for each axis."""
+    """The elements that a window with several axes reads. The arguments are those of `_axis_reads`, for each axis."""
     return math.prod(_axis_reads(*axis) for axis in zip(*fields, strict=True))
 
 

@@ -86,7 +86,7 @@ def _numbers(text: str) -> list[int]:
 
 
 def _window_reads(step: Instruction, image: Sequence[int], output: Sequence[int]) -> int:
-    """`formulas.window_reads` for an instruction's window, such as `size=3x3 stride=2x2 pad=0_1x0_1`."""
+    """The elements that an instruction's window, such as `size=3x3 stride=2x2 pad=0_1x0_1`, reads from an image."""
     given = dict(re.findall(r"(\w+)=(\S+)", step.attribute("window")))
     fields = (
         [int(axis.partition("_")[0]) for axis in given[name].split("x")] if name in given else [default] * len(image)

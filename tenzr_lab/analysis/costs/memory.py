@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tenzr_lab import memos, units
 from tenzr_lab.analysis.costs import compiled_peak, counts, eager_peak
-from tenzr_lab.analysis.costs.peaks import KINDS, TEMPORARY, LiveArray, Moment, Peak
+from tenzr_lab.analysis.costs.live import KINDS, TEMPORARY, LiveArray, Moment, Peak
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, recompiling
 from tenzr_lab.analysis.stages.origins import Origins
@@ -24,23 +24,14 @@ from tenzr_lab.program.source import Source
 
 # isort: split
 from tenzr_lab.analysis.costs.eager_peak import Calls, peak_as_it_ran, ran_as_compiled  # MOVED
-from tenzr_lab.analysis.costs.peaks import INPUT, alike  # MOVED
+from tenzr_lab.analysis.costs.live import INPUT, alike  # MOVED
 
 if TYPE_CHECKING:
     import pandas as pd
 
 as_it_ran = eager_peak.of_lifetimes  # MOVED
-__all__ = [
-    "INPUT",
-    "KINDS",
-    "Calls",
-    "LiveArray",
-    "Moment",
-    "Peak",
-    "alike",
-    "peak_as_it_ran",
-    "ran_as_compiled",
-]  # MOVED
+__all__ = ["INPUT", "KINDS", "Calls", "LiveArray", "Moment", "Peak", "alike"]  # MOVED
+__all__ += ["peak_as_it_ran", "ran_as_compiled"]  # MOVED
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,7 +1,7 @@
 """The FLOPs and the memory traffic of a program's ops, if each runs on its own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -32,11 +32,11 @@ _counted = memos.Table[Work](1024)
 
 
 def of_program(program: Program) -> Work:
-    """The work of a program's ops, with all that is inside them. In a loop, an array is updated in place."""
-    return _counted.get(program.key) or _counted.setdefault(program.key, _count(program))
+    return _counted.get(program.key) or _counted.setdefault(program.key, of_ops(program.ops))
 
 
-def _count(program: Program) -> Work:
+def of_ops(ops: Iterable[Op]) -> Work:
+    """The work of these ops, with all that is inside them. In a loop, an array is updated in place."""
     known: dict[tuple[str, bool], Work] = {}
 
     def of_body(body: Body, in_loop: bool) -> Work:
@@ -52,7 +52,7 @@ def _count(program: Program) -> Work:
             return formulas.either([of_body(body, in_loop) for body, _ in runs])
         return sum((of_body(body, in_loop or name in ("scan", "while")) * times for body, times in runs), Work())
 
-    return sum((of_op(op, in_loop=False) for op in program.ops), Work())
+    return sum((of_op(op, in_loop=False) for op in ops), Work())
 
 
 def _bodies_run(op: Op) -> list[tuple[Body, float]]:

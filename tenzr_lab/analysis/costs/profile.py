@@ -95,9 +95,8 @@ def _profile(part: Part, values: Values, compiled: Compiled, sites: Sites) -> Pr
         expected = _plain_seconds(lambda: wait(compiled.run(*values.record.inputs)), expected, values.budget)
     estimates = {name: step.estimate(limits) for name, step in steps.items()}
     inside = {name: frozenset(s.name for s in module.inside(step.instruction)) for name, step in steps.items()}
-    subject = kernels.ProfiledModule(
-        run, module.name, expected, estimates, _launches(module), inside, device.platform == "cpu"
-    )
+    planned = {step.name: module.launches[step.name] for step in module.launched}
+    subject = kernels.ProfiledModule(run, module.name, expected, estimates, planned, inside, device.platform == "cpu")
     if values.profiled is None:
         samples = kernels.sample(subject, values.budget if in_step else deadline - time.perf_counter(), in_step=in_step)
     else:
@@ -183,13 +182,6 @@ def _plain_seconds(run: Callable[[], object], expected: float, budget: float) ->
         run()
         times.append(time.perf_counter() - start)
     return min(expected, kernels.typical(times)) if times else expected
-
-
-def _launches(module: hlo.HloModule) -> dict[str, float]:
-    """How often each kernel is launched. On a CPU, a small loop with all that is in it is one kernel."""
-    whole = [step for step in module.scheduled() if step.opcode == "call" and "xla_cpu_small_call" in step.text]
-    hidden = {inner.name for step in whole for inner in module.inside(step)}
-    return {step.name: module.launches[step.name] for step in (*whole, *module.kernels) if step.name not in hidden}
 
 
 @dataclasses.dataclass(frozen=True)

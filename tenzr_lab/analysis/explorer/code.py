@@ -54,8 +54,6 @@ class VectorWidth:
 
 @dataclasses.dataclass(frozen=True)
 class KernelCode:
-    """The generated code of one kernel."""
-
     name: str
     """The name of its instruction in the optimised HLO."""
     sources: tuple[Source, ...]
@@ -77,8 +75,6 @@ class KernelCode:
 
 @dataclasses.dataclass(frozen=True)
 class MachineCode:
-    """The generated code of an executable."""
-
     kernels: Sequence[KernelCode]
     """In the order in which they are scheduled."""
     stages: tuple[str, ...]
@@ -95,11 +91,10 @@ def analyse(part: Part) -> MachineCode | None:
     is_gpu = any(name.endswith(".ptx") for name in files.compressed) or compiled.target is not None
     stages = ("llvm", "ptx") if is_gpu else ("llvm", "asm")
     texts = _texts(dumped, stages)
-    steps = _kernels(module, texts)
     # XLA generates code once for fusions that are alike.
-    generated = {_structure(module, step): step.name for step in steps if step.name in texts}
+    generated = {_structure(module, step): step.name for step in module.launched if step.name in texts}
     kernels = []
-    for step in steps:
+    for step in module.launched:
         twin = None if step.name in texts else generated.get(_structure(module, step))
         own, library = texts.get(twin or step.name, {}), library_of(step)
         if library is None and not own and not files.left_out:
@@ -191,8 +186,7 @@ def _owners(module: hlo.HloModule) -> dict[str, str]:
     owners: dict[str, str] = {}
     for step in module.kernels:
         owners |= {_symbol(name): step.name for name in (*step.called, *(each.name for each in module.inside(step)))}
-    launched = (step for step in module.scheduled() if step.is_kernel or step.opcode == "call")
-    return owners | {_symbol(step.name): step.name for step in launched}
+    return owners | {_symbol(step.name): step.name for step in (*module.kernels, *module.launched)}
 
 
 def _owner(symbol: str, owners: Mapping[str, str]) -> str | None:
@@ -200,13 +194,6 @@ def _owner(symbol: str, owners: Mapping[str, str]) -> str | None:
     name = _symbol(symbol)
     spellings = (name, name.removesuffix("_kernel"), re.sub(r"_+[0-9]+$", "", name))
     return next((owners[each] for each in spellings if each in owners), None)
-
-
-def _kernels(module: hlo.HloModule, texts: Mapping[str, object]) -> list[hlo.Instruction]:
-    """The kernels to list. On a CPU a small loop becomes one function, which stands for the kernels inside it."""
-    calls = [step for step in module.scheduled() if step.opcode == "call" and step.name in texts]
-    inlined = {each.name for call in calls for each in module.inside(call)}
-    return [step for step in module.scheduled() if (step.is_kernel or step in calls) and step.name not in inlined]
 
 
 def _structure(module: hlo.HloModule, step: hlo.Instruction) -> str:

@@ -166,8 +166,6 @@ def _is_named_after_neighbour(module: hlo.HloModule, step: hlo.Instruction) -> b
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """The result behind the Fusion view."""
-
     kernels: Sequence[Kernel]
     traffic: tuple[float, float] | None
     """The bytes read and written with each op on its own, and as compiled. None if they depend on values."""

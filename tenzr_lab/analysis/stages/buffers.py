@@ -27,8 +27,7 @@ _Contents = dict[int, list[Placed]]
 _FILLS = ("broadcast", "constant", "copy", "bitcast", "parameter", "tuple", "get-tuple-element")
 
 
-@dataclasses.dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """An array in memory, from the step `start` to the step `end`, both included."""
 
     array: hlo.Array
@@ -39,7 +38,9 @@ class Buffer:
     position: int
     """Its position among the writer's results."""
     allocation: int
-    is_output: bool
+    is_phi: bool
+    """Whether XLA's value only stands for another one, as a loop's parameter or a branch's result does."""
+    is_output: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +55,6 @@ class Assignment:
     """The bytes of all allocations."""
     temporary: int
     """The bytes of the allocations that hold no input, output or constant."""
-
-
-class _Value(NamedTuple):
-    """One of XLA's values, alive from the step `start` to the step `end`."""
-
-    start: int
-    end: int
-    instruction: hlo.Instruction
-    position: int
-    is_phi: bool
-    """Whether it only stands for another value, as a loop's parameter or a branch's result does."""
-    array: hlo.Array
 
 
 @memos.by_identity
@@ -88,7 +77,7 @@ def _read(module: hlo.HloModule, allocations: Sequence[Allocation]) -> Assignmen
     kept = [allocation for allocation in allocations if not allocation.is_elsewhere]
     schedule = _Schedule(module, [value for allocation in allocations for value in allocation.values])
     steps = schedule.steps
-    slots: dict[tuple[int, int, int], list[_Value]] = defaultdict(list)  # By allocation, offset and size.
+    slots: dict[tuple[int, int, int], list[Buffer]] = defaultdict(list)  # By allocation, offset and size.
     for number, allocation in enumerate(kept):
         for placed in allocation.values:
             if placed not in schedule.starts or not placed.size:
@@ -100,7 +89,8 @@ def _read(module: hlo.HloModule, allocations: Sequence[Allocation]) -> Assignmen
             if (array := step.array_at(placed.path)) is not None:
                 is_phi = step.opcode in ("while", "conditional", "parameter") and not is_input
                 position = placed.path[0] if placed.path else 0
-                slots[number, placed.offset, placed.size].append(_Value(start, end, step, position, is_phi, array))
+                buffer = Buffer(array, placed.size, start, end, step, position, number, is_phi)
+                slots[number, placed.offset, placed.size].append(buffer)
 
     loop_ends = {
         inner.name: moment
@@ -110,13 +100,10 @@ def _read(module: hlo.HloModule, allocations: Sequence[Allocation]) -> Assignmen
         if inner.parameter is not None
     }
     buffers = []
-    for (number, _, size), values in slots.items():
-        for value in _merged(module, sorted(values, key=lambda value: value[:2]), loop_ends):
-            is_output = kept[number].is_returned and value.end >= len(steps)
-            end = min(value.end, len(steps) - 1)
-            buffers.append(
-                Buffer(value.array, size, value.start, end, value.instruction, value.position, number, is_output)
-            )
+    for values in slots.values():
+        for buffer in _merged(module, sorted(values, key=lambda value: (value.start, value.end)), loop_ends):
+            is_output = kept[buffer.allocation].is_returned and buffer.end >= len(steps)
+            buffers.append(buffer._replace(end=min(buffer.end, len(steps) - 1), is_output=is_output))
     temporary = sum(allocation.size for allocation in kept if not (allocation.is_given or allocation.is_returned))
     return Assignment(module, steps, buffers, sum(allocation.size for allocation in kept), temporary)
 
@@ -186,17 +173,17 @@ def _all_in(*contents: _Contents) -> list[Placed]:
     return [value for each in contents for values in each.values() for value in values]
 
 
-def _merged(module: hlo.HloModule, values: Sequence[_Value], loop_ends: dict[str, int]) -> Iterator[_Value]:
+def _merged(module: hlo.HloModule, values: Sequence[Buffer], loop_ends: dict[str, int]) -> Iterator[Buffer]:
     """Merge the values in one piece of memory into the arrays that they stand for, each with its writer.
 
     `loop_ends` has, for the parameter of each loop's body and condition, the step at which that loop ends.
     """
-    current, loop_end = values[0], loop_ends.get(values[0].instruction.name, -1)
+    current, loop_end = values[0], loop_ends.get(values[0].writer.name, -1)
     for value in values[1:]:
-        is_in_loop, starts_loop = value.start <= loop_end, value.instruction.name in loop_ends
-        loop_end = max(loop_end, loop_ends.get(value.instruction.name, -1))
+        is_in_loop, starts_loop = value.start <= loop_end, value.writer.name in loop_ends
+        loop_end = max(loop_end, loop_ends.get(value.writer.name, -1))
         written = current if value.is_phi else value
-        if is_in_loop or (value.is_phi and (not starts_loop or _is_fill(module, current.instruction))):
+        if is_in_loop or (value.is_phi and (not starts_loop or _is_fill(module, current.writer))):
             current = written._replace(start=current.start, end=max(current.end, value.end, loop_end))
         else:
             # A kernel that writes over its operand needs one buffer, and not two.

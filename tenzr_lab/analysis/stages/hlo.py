@@ -236,6 +236,14 @@ class HloModule:
     def kernels(self) -> list[Instruction]:
         return [step for step in self.scheduled() if step.is_kernel]
 
+    @functools.cached_property
+    def launched(self) -> list[Instruction]:
+        """The kernels as they are generated and launched. On a CPU, a small loop with all its kernels becomes one."""
+        scheduled = self.scheduled()
+        loops = {step.name for step in scheduled if step.opcode == "call" and "xla_cpu_small_call" in step.text}
+        inlined = {inner.name for name in loops for inner in self.inside(self.by_name[name])}
+        return [step for step in scheduled if (step.is_kernel or step.name in loops) and step.name not in inlined]
+
     @property
     def kernel_count(self) -> int:
         return len(self.kernels)

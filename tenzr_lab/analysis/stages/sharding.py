@@ -94,8 +94,6 @@ def _spread(value: Value, sharding: Any, is_input: bool) -> Spread:
 
 @dataclasses.dataclass(frozen=True)
 class Partitioning:
-    """The result behind the Sharding view."""
-
     spreads: Sequence[Spread]
     collectives: Sequence[Collective]
     per_device: listing.Listing
