@@ -20,8 +20,9 @@ from tenzr_lab.errors import (
 from tenzr_lab.version import VERSION as _VERSION
 
 if _typing.TYPE_CHECKING:
+    from tenzr_lab.api.compilers import info, install_targets
     from tenzr_lab.api.diff import diff
-    from tenzr_lab.api.functions import compile, explore, info, install_targets, trace
+    from tenzr_lab.api.functions import compile, explore, trace
     from tenzr_lab.api.jit import jit
     from tenzr_lab.api.load import load
     from tenzr_lab.api.machine import machine
@@ -30,7 +31,7 @@ if _typing.TYPE_CHECKING:
     from tenzr_lab.api.sweep import plot, sweep
     from tenzr_lab.api.watch import watch
     from tenzr_lab.cache.cache import Cache
-    from tenzr_lab.compilers.protocol import Executable
+    from tenzr_lab.compilers.executable import Executable
     from tenzr_lab.notebook.inspector import CacheInspector
     from tenzr_lab.pipeline.session import get_cache
     from tenzr_lab.program.program import Program
@@ -41,14 +42,14 @@ if _typing.TYPE_CHECKING:
 _HOMES = {
     "Cache": "cache.cache",
     "get_cache": "pipeline.session",
-    "Executable": "compilers.protocol",
+    "Executable": "compilers.executable",
     "Program": "program.program",
     "diff": "api.diff",
     "compile": "api.functions",
     "explore": "api.functions",
     "trace": "api.functions",
-    "info": "api.functions",
-    "install_targets": "api.functions",
+    "info": "api.compilers",
+    "install_targets": "api.compilers",
     "jit": "api.jit",
     "load": "api.load",
     "check": "testing.exercises",

@@ -1,5 +1,6 @@
 """The errors that tenzr-lab raises."""
 
+import warnings
 from pathlib import Path
 
 from tenzr_lab.units import clip
@@ -64,3 +65,11 @@ class StoppedShort(Exception):
 def first_line(error: BaseException, limit: int = 300) -> str:
     """The start of an error's message, short enough for a note."""
     return clip(str(error).strip().partition("\n")[0] or type(error).__name__, limit)
+
+
+def warn_without_raising(message: str, stacklevel: int) -> None:
+    """Give a `RuntimeWarning`. Where warnings are errors it is only shown, since the user's code can go on."""
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+    except RuntimeWarning as warning:
+        warnings.showwarning(warning, RuntimeWarning, __file__, 0, line="")

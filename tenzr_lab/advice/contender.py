@@ -53,7 +53,7 @@ class Contender:
     def run_warm(self, deadline: float) -> None:
         if time.perf_counter() > deadline:
             raise OutOfBudget
-        self.seconds = sample(Task(self.runner.run, prepare=self.runner.reset), 1, monitoring.Compiles())[0]
+        self.seconds = sample(Task(self.runner.run, prepare=self.runner.reset))[0]
         self.has_run_warm = True
 
     def release(self) -> None:

@@ -16,12 +16,11 @@ import numpy as np
 
 from tenzr_lab import interrupts, units
 from tenzr_lab.advice.guesses import guess_seconds
-from tenzr_lab.analysis.costs import counts
 from tenzr_lab.analysis.numerics import ops, rounding
 from tenzr_lab.compat import arrays, bodies, capping, jaxprs, observing, settings
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.errors import StoppedShort
-from tenzr_lab.limits import SECONDS_TO_COMPILE_AN_OP
+from tenzr_lab.limits import SECONDS_TO_COMPILE_AN_OP, available_memory
 from tenzr_lab.program.builder import Builder
 from tenzr_lab.program.ir import Value, all_ops
 from tenzr_lab.program.program import Convention, Program, assemble
@@ -209,5 +208,5 @@ def _program_of(call: Call, args: Sequence[Any]) -> Program:
 def need_memory(nbytes: float) -> None:
     """Raises `StoppedShort` unless so many bytes can be spared."""
     # Asking a device starts JAX's backend, which a cell that has no arrays yet may be about to configure.
-    if nbytes > _LEAST_BYTES and nbytes > min(counts.available_memory(), counts.available_memory("cpu")) / 2:
+    if nbytes > _LEAST_BYTES and nbytes > min(available_memory(), available_memory("cpu")) / 2:
         raise StoppedShort(f"it needs {units.size(nbytes)}, over half of the memory available")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from tenzr_lab.advice.scopes import rounds_of, shape_of, size_of
-from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs import op_work
 from tenzr_lab.program.evaluate import can_descend
 from tenzr_lab.program.ir import Op
 
@@ -49,7 +49,7 @@ def _seconds(op: Op, of_branches: Callable[[Iterable[float]], float]) -> float:
     if name in _USUALLY_FUSED or not op.outputs or not op.inputs:
         return 0.0
     if name in _SLOWNESS:
-        return _SLOWNESS[name] * guess_product(work.of_ops([op]).flops, sum(map(size_of, (*op.inputs, *op.outputs))))
+        return _SLOWNESS[name] * guess_product(op_work.of_ops([op]).flops, sum(map(size_of, (*op.inputs, *op.outputs))))
     if name == "sort":
         length = shape_of(op.inputs[0])[op.call.params["dimension"]]
         return size_of(op.outputs[0]) * math.log2(length + 1) * _SECONDS_PER_COMPARISON

@@ -8,7 +8,7 @@ from tenzr_lab.advice.guard import CompiledCall, Guard, OutOfBudget
 from tenzr_lab.advice.verdicts import LEAST_SAVING
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.compilers import waiting
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.errors import StoppedShort, TenzrError, first_line
 from tenzr_lab.program.program import Program
 
@@ -49,10 +49,10 @@ def footprint(call: CompiledCall, choice: CompilerChoice) -> Future[float]:
 def _bytes_needed(program: Program, choice: CompilerChoice) -> float:
     with settings.without_recording(), settings.applied(program.settings):
         compiled = choice.compile(program)[1]
-    if compiled.costs.working_memory is None or compiled.shardings is not None:
+    if compiled.working_memory is None or compiled.shardings is not None:
         raise StoppedShort("the compiler does not say how much memory the code takes on one device")
     # A donated input shares the buffer of an output of its type.
     donated = collections.Counter(program.inputs[index].aval for index in program.convention.donated)
     shared = donated & collections.Counter(value.aval for value in program.outputs)
     inputs = sum(value.nbytes for value in program.inputs) - sum(map(arrays.nbytes, shared.elements()))
-    return compiled.costs.working_memory + inputs
+    return compiled.working_memory + inputs

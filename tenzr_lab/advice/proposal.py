@@ -17,7 +17,7 @@ from tenzr_lab.advice.scopes import Scope, scopes_of
 from tenzr_lab.advice.syntax import Edit, Site
 from tenzr_lab.advice.versions import IMPORTS, Version
 from tenzr_lab.capture.record import Record
-from tenzr_lab.compat import retracing, sources
+from tenzr_lab.compat import sources
 from tenzr_lab.introspect import objects
 from tenzr_lab.program.ir import Op
 from tenzr_lab.program.program import Program
@@ -56,7 +56,7 @@ class SearchedProgram:
     def is_eager(self) -> bool:
         """Whether the program's own ops ran one by one. Only then do their frames go out to the cell's top level."""
         ends = (*self.program.ops[:1], *self.program.ops[-1:])
-        return any(sources.is_top_level(code) for op in ends for code, _ in retracing.user_spans(op.traceback))
+        return any(sources.is_top_level(code) for op in ends for code, _ in sources.user_spans(op.traceback))
 
     @functools.cached_property
     def scopes(self) -> list[Scope]:

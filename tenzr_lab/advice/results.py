@@ -17,7 +17,7 @@ from tenzr_lab.analysis.numerics import agreement
 from tenzr_lab.compat import arrays
 from tenzr_lab.introspect import objects
 from tenzr_lab.program.ir import type_text
-from tenzr_lab.timing import copies
+from tenzr_lab.timing.originals import kind_of
 
 Leaves = dict[str, Any]
 """The contents of one variable by their paths: each array and number itself, and a description of each other thing."""
@@ -75,7 +75,7 @@ def _parts(path: str, value: Any, seen: set[int], *, with_scalars: bool) -> Iter
         yield path, value
     if (package := str(type(value).__module__).partition(".")[0]) in ("pandas", "scipy", "torch"):
         yield from _arrays_in(path, value, package)
-    if id(value) in seen or not (isinstance(value, tuple) or copies.kind_of(value) in ("container", "object")):
+    if id(value) in seen or not (isinstance(value, tuple) or kind_of(value) in ("container", "object")):
         return
     if type(value) in (list, tuple):
         inside: Any = ((f"{path}[{index}]", item) for index, item in enumerate(value))

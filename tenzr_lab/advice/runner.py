@@ -25,8 +25,9 @@ from tenzr_lab.compat import arrays, observing, settings, sources
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.introspect import bytecode, names, objects
 from tenzr_lab.timing import copies, isolation, purity, rerun
-from tenzr_lab.timing.copies import Copies, Originals
+from tenzr_lab.timing.copies import Copies
 from tenzr_lab.timing.measure import Task, wait
+from tenzr_lab.timing.originals import Originals, kind_of
 from tenzr_lab.timing.rerun import Cell
 
 _MAX_OPS = 2000  # The rules need no more of a run than this many ops.
@@ -326,6 +327,6 @@ def _wait_for_all(values: list[Any]) -> None:
             wait(value)
         elif type(value) in (list, tuple):
             values += value[-100:]  # The device runs calls in order, so the end of a long history will do.
-        elif id(value) not in seen and (isinstance(value, tuple) or copies.kind_of(value) in ("container", "object")):
+        elif id(value) not in seen and (isinstance(value, tuple) or kind_of(value) in ("container", "object")):
             seen.add(id(value))
             values += (child for _, child in objects.children(value))

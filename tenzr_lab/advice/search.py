@@ -23,7 +23,7 @@ from tenzr_lab.analysis.numerics import checks
 from tenzr_lab.cache.store import uncounted
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import jaxprs, monitoring
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from tenzr_lab.advice.scopes import Scope
 from tenzr_lab.compat import sources
-from tenzr_lab.compat.retracing import Span
+from tenzr_lab.compat.sources import Span
 from tenzr_lab.introspect.parsing import FUNCTIONS as FUNCTIONS
 from tenzr_lab.introspect.parsing import File as File
 from tenzr_lab.introspect.parsing import Site as Site

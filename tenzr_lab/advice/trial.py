@@ -17,7 +17,7 @@ from tenzr_lab.advice.results import Differs
 from tenzr_lab.advice.runner import Start, place_of
 from tenzr_lab.advice.verdicts import LEAST_SAVING, NOTABLE_COST, Bar, Figures, Outcome, Verdict
 from tenzr_lab.advice.versions import Version
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.errors import StoppedShort, first_line
 from tenzr_lab.timing import interval
 from tenzr_lab.timing.measure import measure

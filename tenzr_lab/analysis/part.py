@@ -10,7 +10,8 @@ from tenzr_lab.cache.store import Lookup, Stats
 from tenzr_lab.capture.lifetimes import Lifetimes
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat.profiling import ProfiledCalls
-from tenzr_lab.compilers.protocol import CompilerChoice, Executable
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tenzr_lab.analysis.summaries.totals import Figures
     from tenzr_lab.api.saved import File
     from tenzr_lab.cache.store import Lookup
-    from tenzr_lab.compilers.protocol import Executable
+    from tenzr_lab.compilers.executable import Executable
     from tenzr_lab.notes import Note
     from tenzr_lab.views.page import Page
 

@@ -1,18 +1,17 @@
-"""`tz.trace`, `tz.explore` and `tz.compile`, and `tz.info` and `tz.install_targets` for the compilers that they use."""
+"""`tz.trace`, `tz.explore` and `tz.compile`."""
 
 from __future__ import annotations
 
 import dataclasses
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from tenzr_lab import compilers, units
+from tenzr_lab import compilers
 from tenzr_lab.api.report import Report, publish
 from tenzr_lab.cache import borrowing
 from tenzr_lab.cache.cache import Cache
@@ -21,11 +20,12 @@ from tenzr_lab.cache.store import uncounted
 from tenzr_lab.capture import broadcasts, pitfalls, tracing
 from tenzr_lab.capture.record import Record, Replay
 from tenzr_lab.compat import arrays, features, jaxprs, monitoring, settings
-from tenzr_lab.compilers import cards, job, module, toolchain
-from tenzr_lab.compilers.protocol import Compiler, Executable
-from tenzr_lab.compilers.protocol import CompilerOptions as CompilerOptions
+from tenzr_lab.compilers import job, module
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.job import Compiler
+from tenzr_lab.compilers.job import CompilerOptions as CompilerOptions
 from tenzr_lab.compilers.target import NO_CUDNN, lacks_cudnn
-from tenzr_lab.errors import InvalidProgramError, TenzrError, UnsupportedOpError
+from tenzr_lab.errors import InvalidProgramError, UnsupportedOpError
 from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import objects
 from tenzr_lab.introspect.names import Names
@@ -38,9 +38,6 @@ from tenzr_lab.pipeline.subject import Subject
 from tenzr_lab.program.ir import Step
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.rerun import CallRerun
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def trace(
@@ -194,53 +191,3 @@ def _with_eager_results(record: Record, rerun: CallRerun) -> Record:
         results = jax.tree.leaves(task.run())
         seconds = compiles.without(time.perf_counter() - start)
     return dataclasses.replace(record, outputs=results, warm_seconds=seconds)
-
-
-class Availability(NamedTuple):
-    compiler: str
-    available: bool
-    revision: str = ""
-    devices: str = ""
-    advice: str = ""
-
-
-def availabilities() -> list[Availability]:
-    found = []
-    for name in compilers.NAMES:
-        try:
-            compiler = compilers.find(name)
-        except TenzrError as error:
-            example = ". For a start, pip install xla-cpu-pjrt has OpenXLA's CPU plugin" if name == "plugin" else ""
-            found.append(Availability(name, False, advice=f"{error}{example}"))
-        else:
-            devices = ", ".join(f"{count} × {kind}" for kind, count in Counter(compiler.devices()).items())
-            found.append(Availability(name, True, " ".join(compiler.revision().split()), devices))
-    return found
-
-
-def info() -> pd.DataFrame:
-    """A row per compiler: whether it is `available`, its `revision` and `devices`, or `advice` on getting it."""
-    import pandas as pd
-
-    return pd.DataFrame(availabilities())
-
-
-def describe_targets() -> str:
-    """A list of the targets for `%tenzr info`, which also says whether their compiler is installed."""
-    try:
-        state = toolchain.find().versions
-    except TenzrError as error:
-        state = f"missing: {error}"
-    listed = [f"  {card.name:<11}{card.title}, {units.size(card.memory)}" for card in cards.cards().values()]
-    return "\n".join([f"targets {state}", *listed, "  Several cards of a kind are named as in a100x8."])
-
-
-def install_targets() -> None:
-    """Have pip put the GPU compiler for this jaxlib, about 600 MB, in a folder of tenzr-lab's own.
-
-    It needs no GPU and no restart, and does nothing if a compiler is here already.
-
-    Raises:
-        PluginError: pip failed, or there is no compiler for this jaxlib or this system.
-    """
-    toolchain.install(lambda line: print(line, flush=True))

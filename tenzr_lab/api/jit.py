@@ -17,7 +17,7 @@ from tenzr_lab.compat import arrays, dispatch, features, observing, settings
 from tenzr_lab.compat.private import UnsupportedJaxError
 from tenzr_lab.compat.settings import unseen_by_dispatch
 from tenzr_lab.compilers import job
-from tenzr_lab.compilers.protocol import CompilerOptions
+from tenzr_lab.compilers.job import CompilerOptions
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.pipeline.session import get_cache
 

@@ -17,7 +17,7 @@ from tenzr_lab.analysis.stages.listing import source_lines
 from tenzr_lab.api.contents import Contents
 from tenzr_lab.api.live import LiveContents
 from tenzr_lab.cache.store import Lookup
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.errors import InvalidProgramError, TenzrError
 from tenzr_lab.findings import Findings, Outcome
 from tenzr_lab.notes import Note
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tenzr_lab.analysis.costs.memory import Memory
-    from tenzr_lab.analysis.summaries.compare import Pass
+    from tenzr_lab.analysis.explorer.passes import Pass
     from tenzr_lab.views.graph import Graph
 
 

@@ -22,6 +22,7 @@ from tenzr_lab.pipeline import benchmark, grid, session
 from tenzr_lab.pipeline.options import Options, parse
 from tenzr_lab.pipeline.steps import Steps
 from tenzr_lab.pipeline.sweep import paced_points, share, spent
+from tenzr_lab.pipeline.timing_tasks import CheckedExecutable
 from tenzr_lab.timing import table
 from tenzr_lab.timing.table import Point, Row
 from tenzr_lab.views import timings
@@ -140,7 +141,7 @@ def _measure_point(
     return rows
 
 
-def _agreement(executables: Sequence[benchmark.CheckedExecutable]) -> list[bool | None]:
+def _agreement(executables: Sequence[CheckedExecutable]) -> list[bool | None]:
     """Whether each variant's results match the first's. None where that cannot be decided."""
     if len(executables) < 2:
         return [None] * len(executables)
@@ -150,7 +151,7 @@ def _agreement(executables: Sequence[benchmark.CheckedExecutable]) -> list[bool 
 
 
 def _agrees(
-    first: benchmark.CheckedExecutable, results: Sequence[Any], other: benchmark.CheckedExecutable, got: Sequence[Any]
+    first: CheckedExecutable, results: Sequence[Any], other: CheckedExecutable, got: Sequence[Any]
 ) -> bool | None:
     """Whether two variants agree. Neither is known to be right, so neither may be further from float64."""
     if [value.name for value in first.program.outputs] != [value.name for value in other.program.outputs]:

@@ -11,10 +11,11 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenzr_lab.cache.disk import Disk, warn_without_raising
+from tenzr_lab.cache.disk import Disk
 from tenzr_lab.cache.outline import Outline
 from tenzr_lab.cache.store import Domain, Entry, Event, Ledger, Lookup, Stats, Store
 from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.errors import warn_without_raising
 from tenzr_lab.units import count, size
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ class Cache:
         with self._ledger.lock:
             self._ledger.clear()
         if disk and (problem := self._ledger.disk.clear()) is not None:
-            warn_without_raising(problem)
+            warn_without_raising(f"tenzr-lab {problem}", stacklevel=5)
 
     def stats(self, domain: Domain = "jit") -> Stats:
         """The counters of one domain, `"jit"` or `"eager"`."""

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import os
 import threading
-import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ from tenzr_lab.cache.folder import Folder
 from tenzr_lab.compat import serialise
 from tenzr_lab.compilers.executable import Compiled
 from tenzr_lab.compilers.job import Compiler
-from tenzr_lab.errors import first_line
+from tenzr_lab.errors import first_line, warn_without_raising
 from tenzr_lab.program.ir import digest
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Sites
@@ -124,7 +123,7 @@ class Disk:
         with self._lock:
             messages, self._pending_warnings = self._pending_warnings, []
         for message in messages:
-            warn_without_raising(message)
+            warn_without_raising(f"tenzr-lab {message}", stacklevel=5)
 
     def _folder(self) -> Folder | None:
         if (directory := self.directory) is None:
@@ -179,14 +178,6 @@ class Disk:
             if (kind, folder.path) not in self._reported:
                 self._reported.add((kind, folder.path))
                 self._pending_warnings.append(message)
-
-
-def warn_without_raising(message: str) -> None:
-    """Give a warning. Where warnings are errors, only show it: the user's computation does not need the disk."""
-    try:
-        warnings.warn(f"tenzr-lab {message}", RuntimeWarning, stacklevel=5)
-    except RuntimeWarning as warning:
-        warnings.showwarning(warning, RuntimeWarning, __file__, 0, line="")
 
 
 def _absolute(directory: str | os.PathLike[str]) -> Path:

@@ -189,7 +189,7 @@ def _column_and_row(op: Op, makers: Mapping[Atom, Op], mapped: int) -> tuple[Ato
 
 def _caller(op: Op) -> object:
     """The call into JAX that made an op."""
-    frames = zip(*op.traceback.raw_frames(), strict=True) if op.traceback is not None else ()
+    frames = sources.frames_of(op.traceback)
     return next((frame for frame in frames if not sources.is_internal(frame[0].co_filename)), None)
 
 

@@ -163,7 +163,6 @@ class LastRun:
 
 
 _last_runs = memos.Table[LastRun](8)  # Enough for the few cells that a user is working on.
-LastRuns = dict[None, None]
 
 
 def last_run(file: str, line: int | None) -> LastRun:

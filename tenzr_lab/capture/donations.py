@@ -9,7 +9,7 @@ from typing import Any
 import cachetools
 
 from tenzr_lab.compat import arrays, jaxprs, sources
-from tenzr_lab.introspect import sampling
+from tenzr_lab.introspect import bytecode
 from tenzr_lab.introspect.names import Names, in_frame, mentioned
 from tenzr_lab.introspect.parsing import file_named
 from tenzr_lab.notes import Note, Wording
@@ -57,7 +57,7 @@ class Donations:
         if (donor := self._donors.pop(stack, None)) is None:
             name = call.params.get("name", call.primitive.name)
             if name.startswith("<") and (calls := sources.user_calls(stack)):
-                name = sampling.callee(*calls[0]) or name
+                name = bytecode.callee(*calls[0]) or name
             donor = _Donor(name, {array.aval for array in given}, not is_recorded)
         else:
             donor.may_be_unseen = True

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from tenzr_lab.capture.building import Entry
 from tenzr_lab.compat import arrays, sources
-from tenzr_lab.introspect import bytecode, names
+from tenzr_lab.introspect import bytecode, reachable
 
 _Item = TypeVar("_Item")
 # Small results that Python read are kept, to compare with. The rest are computed again by a replay.
@@ -159,7 +159,7 @@ class Liveness:
                 break
         codes = {code for code, _ in helpers} | ({frame.f_code} if self._is_helper(frame.f_code) else set())
         for code in codes - self._may_read.keys():
-            self._may_read[code] = names.may_read_arrays(code, frame.f_globals)
+            self._may_read[code] = reachable.may_read_arrays(code, frame.f_globals)
         return not any(self._may_read[code] for code in codes)
 
     def _is_helper(self, code: CodeType) -> bool:

@@ -279,7 +279,7 @@ class NonFiniteWatch:
 def _frames(stack: sources.Traceback, root: CodeType | None) -> sources.CallSite:
     """The frames of a stack, from the recorded code inwards."""
     frames = []
-    for code, offset in zip(*stack.raw_frames(), strict=True):
+    for code, offset in sources.frames_of(stack):
         frames.append((code, offset))
         if code is root or sources.is_top_level(code):
             break

@@ -7,7 +7,6 @@ from typing import Any
 
 from tenzr_lab import memos
 from tenzr_lab.capture import reads
-from tenzr_lab.capture.donations import Donations as Donations
 from tenzr_lab.compat import arrays, jaxprs, sources
 from tenzr_lab.introspect.names import Names
 from tenzr_lab.introspect.parsing import sites_of

@@ -20,8 +20,8 @@ from tenzr_lab.capture.kinds import LARGE_OPS, CallKind, kind_of
 from tenzr_lab.capture.liveness import Liveness, Result, WeakIdentityMap
 from tenzr_lab.compat import arrays, dispatch, jaxprs, refs, settings, sources
 from tenzr_lab.compat.jaxprs import Call
+from tenzr_lab.introspect.collector import collector_paused
 from tenzr_lab.introspect.names import Names
-from tenzr_lab.introspect.objects import collector_paused
 from tenzr_lab.program.builder import body_of, number_or_constant
 from tenzr_lab.program.ir import Step
 from tenzr_lab.program.source import current_line

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from tenzr_lab import memos
-from tenzr_lab.compat import arrays, jaxprs, sources
+from tenzr_lab.compat import arrays, jaxprs
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
 
 
@@ -21,23 +21,6 @@ def trace(function: Callable[..., Any], types: Sequence[arrays.Aval], name: str)
 
     fresh.__name__ = fresh.__qualname__ = name
     return jaxprs.lowered_form(jax.jit(fresh).trace(*(arrays.specification(aval, None) for aval in types)).jaxpr)
-
-
-def with_bodies(call: Call, functions: Sequence[Callable[..., Any] | None]) -> Call:
-    """The call with each of its bodies traced from a function of the same types. None keeps a body."""
-    remaining = iter(functions)
-
-    def replaced(old: Jaxpr) -> Jaxpr:
-        if (function := next(remaining)) is None:
-            return old
-        types, name = [var.aval for var in jaxprs.parameters(old)], jaxprs.function_name(old)
-        new = trace(function, types, name)
-        if call.primitive.name != "remat2":
-            return new
-        # The body of a checkpoint cannot hold constants, but a call inside it can.
-        return jaxprs.opened(trace(jax.jit(function), types, name) if new.consts else new)
-
-    return jaxprs.map_bodies(call, replaced)
 
 
 class _Frozen(NamedTuple):
@@ -159,11 +142,3 @@ def copy_of_array(value: Any, aval: arrays.Aval) -> Any:
         _array_copies[id(value)] = copy
         weakref.finalize(value, _array_copies.pop, id(value), None)
     return _array_copies[id(value)]
-
-
-# Moved.
-NameStack = sources.NameStack
-NO_NAMES = sources.NO_NAMES
-name_stack_in = sources.name_stack_in
-name_stack_of = sources.name_stack_of
-named = sources.named

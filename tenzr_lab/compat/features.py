@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from tenzr_lab.compat import dispatch, jaxprs, monitoring, observing, private, settings, versions
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.compat.private import Feature, UnsupportedJaxError
-from tenzr_lab.errors import first_line
+from tenzr_lab.errors import first_line, warn_without_raising
 from tenzr_lab.units import listing
 
 __all__ = ["OF_A_CELL", "Feature", "explain", "require", "turn_off", "warn_once", "works"]
@@ -64,7 +64,7 @@ def warn_once(feature: Feature, consequence: str) -> None:
         is_due = feature not in _warned
         _warned.add(feature)
     if is_due:
-        versions.warn(f"{consequence}, because {explain(feature)}.")
+        warn_without_raising(f"{consequence}, because {explain(feature)}.", stacklevel=3)
 
 
 def turn_off(feature: Feature, error: BaseException) -> None:

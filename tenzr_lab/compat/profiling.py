@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from tenzr_lab.compat import features, private, sources
+from tenzr_lab.compat import features, private
 from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.errors import ExecuteError, first_line
 
@@ -190,8 +190,3 @@ def _host_spans(
             later = (kernels[index] for index in range(bisect.bisect(kernels, (start, name)), len(kernels)))
             following = next((time for time, other in later if other != name or time > end), end)
             yield Span(start, start + length, max(start + length, min(end, following)), name)
-
-
-# Moved.
-frames = sources.outside_frames
-position = sources.position

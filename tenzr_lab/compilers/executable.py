@@ -51,10 +51,6 @@ class Compiled:
     allocations: Callable[[], list[Allocation]] = list
     """Reads the executable's buffer assignment; empty if its client does not give one."""
 
-    @property
-    def costs(self) -> "Compiled":  # Moved.
-        return self
-
     def through(self, form: "CappedForm") -> "Compiled":
         """The same text and figures, but running a form of the program whose `while` loops are capped."""
         inner, loops = form.compiled, form.program.loops

@@ -14,10 +14,6 @@ import numpy as np
 from tenzr_lab.compat import arrays, refs
 from tenzr_lab.introspect import bytecode, objects
 from tenzr_lab.introspect.objects import Named
-from tenzr_lab.introspect.reachable import deleted_array as deleted_array
-from tenzr_lab.introspect.reachable import jitted_reader as jitted_reader
-from tenzr_lab.introspect.reachable import may_read_arrays as may_read_arrays
-from tenzr_lab.introspect.reachable import variables_read as variables_read
 from tenzr_lab.units import clip
 
 # These bound the time that naming takes. An array that is out of reach only stays unnamed.

@@ -20,8 +20,6 @@ import numpy as np
 
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.introspect import bytecode
-from tenzr_lab.introspect.collector import collecting_only_young_objects as collecting_only_young_objects
-from tenzr_lab.introspect.collector import collector_paused as collector_paused
 from tenzr_lab.units import clip
 
 Named = tuple[str, Any]

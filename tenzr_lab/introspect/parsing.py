@@ -9,8 +9,8 @@ import linecache
 from collections.abc import Iterator
 from typing import Any
 
-from tenzr_lab.compat import retracing, sources
-from tenzr_lab.compat.retracing import Span
+from tenzr_lab.compat import sources
+from tenzr_lab.compat.sources import Span
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
@@ -129,7 +129,7 @@ class Site:
 def sites_of(traceback: sources.Traceback) -> list[Site]:
     """The expression that each of the user's frames was evaluating, innermost first, within the traced function."""
     found = []
-    for code, span in retracing.user_spans(traceback):
+    for code, span in sources.user_spans(traceback):
         if (file := file_named(code.co_filename)) is None or (node := file.node_at(span)) is None:
             break
         found.append(Site(file, node))

@@ -14,8 +14,6 @@ from time import perf_counter
 from types import CodeType
 from typing import NamedTuple
 
-from tenzr_lab.introspect.bytecode import callee as callee
-
 Stack = list[tuple[CodeType, int]]
 """Each frame's code and bytecode offset, innermost first."""
 

@@ -21,7 +21,7 @@ from tenzr_lab.api.report import publish
 from tenzr_lab.compat import sources
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.findings import Outcome
-from tenzr_lab.introspect import objects
+from tenzr_lab.introspect import collector
 from tenzr_lab.notebook import flags, muting, preloading, timers
 from tenzr_lab.notebook.flags import PARSER, Arguments, refuse, show
 from tenzr_lab.notebook.progress import ProgressLine
@@ -247,7 +247,7 @@ def _interrupts_without_traceback() -> Iterator[None]:
 
 
 @_interrupts_without_traceback()
-@objects.collecting_only_young_objects()
+@collector.collecting_only_young_objects()
 def _finish(shell: Any, given: Arguments, body: CellBody, run: Run, sweep: CellSweep | None) -> Any:
     value = body.show_output()
     for stream in (sys.stdout, sys.stderr):

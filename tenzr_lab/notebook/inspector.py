@@ -20,6 +20,7 @@ from tenzr_lab.pipeline.session import get_cache
 from tenzr_lab.recompiles.findings import RUN_AGAIN
 from tenzr_lab.units import clip, count
 from tenzr_lab.views import cache, compiles, explorer
+from tenzr_lab.views import inspector as inspector_view
 from tenzr_lab.views.graph import drawn
 from tenzr_lab.views.page import Content, Links
 
@@ -31,16 +32,16 @@ _PAGES = ("Workbench cache", "JAX's functions")
 _TABS = ("Reason", "StableHLO", "Graph")
 
 
-def _pin_mark(row: cache.Row) -> str:
+def _pin_mark(row: inspector_view.Row) -> str:
     return "(pinned) " if row["pinned"] else ""
 
 
-def _matching(rows: Sequence[cache.Row], words: Sequence[str]) -> list[cache.Row]:
+def _matching(rows: Sequence[inspector_view.Row], words: Sequence[str]) -> list[inspector_view.Row]:
     """The rows that match the filter, which sees a name as it is shown, with "(pinned)" in front."""
-    return [row for row in rows if cache.matching([{**row, "name": _pin_mark(row) + row["name"]}], words)]
+    return [row for row in rows if inspector_view.matching([{**row, "name": _pin_mark(row) + row["name"]}], words)]
 
 
-def _evicted_at(capacity: int, rows: Sequence[cache.Row]) -> int:
+def _evicted_at(capacity: int, rows: Sequence[inspector_view.Row]) -> int:
     """How many entries would be evicted at this capacity."""
     pins = [row["pinned"] for row in rows if row["domain"] == "jit"]
     return max(0, min(len(pins) - capacity, pins.count(False)))
@@ -103,7 +104,7 @@ class CacheInspector(widgets.VBox):
         )
         self._filter.observe(lambda _: self._act(lambda: self._turn(-self._page)), "value")
         self._headers = [
-            self._button(title, functools.partial(self._sort, field)) for field, title in cache.COLUMNS.items()
+            self._button(title, functools.partial(self._sort, field)) for field, title in inspector_view.COLUMNS.items()
         ]
         # A fixed set of rows is filled in anew: each widget made is one more model in the page and the kernel.
         self._rows = [(make(widgets.HBox, css="tz-row"), make(widgets.HTML)) for _ in range(_PAGE)]
@@ -140,7 +141,7 @@ class CacheInspector(widgets.VBox):
             self._pages.set_title(index, title)
         self._pages.observe(lambda _: self._refresh(), "selected_index")
         return [
-            make(widgets.HTML, cache.style(), layout={"display": "none"}),
+            make(widgets.HTML, inspector_view.style(), layout={"display": "none"}),
             self._pages,
             make(widgets.Label, _STALE, css="tz-stale", layout={"order": "-1"}),
         ]
@@ -151,7 +152,7 @@ class CacheInspector(widgets.VBox):
             self._refresh()
 
     def _sort(self, field: str) -> None:
-        is_text = field in cache.TEXT_COLUMNS
+        is_text = field in inspector_view.TEXT_COLUMNS
         self._is_descending = not self._is_descending if field == self._order else not is_text
         self._order, self._page = field, 0
 
@@ -205,12 +206,12 @@ class CacheInspector(widgets.VBox):
         if self._lower_capacity is not None:
             self._cache.capacity, self._lower_capacity = self._lower_capacity, None
 
-    def _show_question(self, rows: Sequence[cache.Row]) -> None:
-        question = cache.clear_question(rows) if self._is_asking else ""
+    def _show_question(self, rows: Sequence[inspector_view.Row]) -> None:
+        question = inspector_view.clear_question(rows) if self._is_asking else ""
         if self._lower_capacity is not None:
             evicted = count(_evicted_at(self._lower_capacity, rows), "executable")
             question = f"A capacity of {self._lower_capacity:,} evicts {evicted}, least recently used first. Go on?"
-        self._question.value = cache.sentence(question) if question else ""
+        self._question.value = inspector_view.sentence(question) if question else ""
         self._asking.layout.display = "flex" if question else "none"
         shown = (None, "none") if self._is_asking else ("none", None)
         self._yes_clear.layout.display, self._yes_lower.layout.display = shown
@@ -220,7 +221,7 @@ class CacheInspector(widgets.VBox):
             if self.comm is None:
                 return
             rows = entry_rows(self._cache)
-            self._summary.value = cache.summary(self._cache)
+            self._summary.value = inspector_view.summary(self._cache)
             self._capacity_shown = self._lower_capacity or self._cache.capacity
             self._capacity.value = self._capacity_shown
             self._show_question(rows)
@@ -237,16 +238,20 @@ class CacheInspector(widgets.VBox):
         totals, words = self._monitor.totals(), self._function_filter.value.casefold().split()
         listed = [t for t in totals if all(word in (t.function or compiles.FOLDED).casefold() for word in words)]
         if not listed:
-            return cache.sentence("No function has that name." if totals else f"No compile has been seen. {RUN_AGAIN}")
-        return cache.panel(compiles.in_detail(listed, 20 if len(listed) == 1 else 4), _PAGES[1])
+            return inspector_view.sentence(
+                "No function has that name." if totals else f"No compile has been seen. {RUN_AGAIN}"
+            )
+        return inspector_view.panel(compiles.in_detail(listed, 20 if len(listed) == 1 else 4), _PAGES[1])
 
-    def _show_table(self, rows: list[cache.Row], everything: Sequence[cache.Row], words: Sequence[str]) -> None:
-        rows.sort(key=lambda row: cache.sort_key(row[self._order]), reverse=self._is_descending)
+    def _show_table(
+        self, rows: list[inspector_view.Row], everything: Sequence[inspector_view.Row], words: Sequence[str]
+    ) -> None:
+        rows.sort(key=lambda row: inspector_view.sort_key(row[self._order]), reverse=self._is_descending)
         last = max(0, len(rows) - 1) // _PAGE
         self._page = min(max(self._page, 0), last)
         start = self._page * _PAGE
         shown = rows[start : start + _PAGE]
-        for button, (field, title) in zip(self._headers, cache.COLUMNS.items(), strict=True):
+        for button, (field, title) in zip(self._headers, inspector_view.COLUMNS.items(), strict=True):
             button.description = title + ("" if field != self._order else " ▾" if self._is_descending else " ▴")
         for index, (box, cells) in enumerate(self._rows):
             row = shown[index] if index < len(shown) else None
@@ -255,7 +260,7 @@ class CacheInspector(widgets.VBox):
             else:
                 name = self._name_button(row["key"])
                 name.description = _pin_mark(row) + clip(row["name"], 200)
-                cells.value = cache.cells(row, cache.short_signature(row, everything, words))
+                cells.value = inspector_view.cells(row, inspector_view.short_signature(row, everything, words))
                 box.children = (name, cells)
             box.layout.display = "none" if row is None else "flex"
             (box.add_class if row and row["key"] == self._selected else box.remove_class)("tz-selected")
@@ -263,14 +268,14 @@ class CacheInspector(widgets.VBox):
         self._position.value = f"{start + 1}–{start + len(shown)} of {len(rows)}" if rows else empty
         self._previous.disabled, self._next.disabled = self._page == 0, self._page == last
 
-    def _show_details(self, row: cache.Row | None, everything: Sequence[cache.Row]) -> None:
+    def _show_details(self, row: inspector_view.Row | None, everything: Sequence[inspector_view.Row]) -> None:
         self._pin.disabled = self._evict.disabled = row is None
         is_pinned = row is not None and row["pinned"]
         self._pin.layout.display, self._unpin.layout.display = ("none", None) if is_pinned else (None, "none")
-        self._selection.value = cache.sentence(
+        self._selection.value = inspector_view.sentence(
             "Click a name to select its entry."
             if row is None
-            else clip(f"Selected: {row['name']} ({cache.short_signature(row, everything, ())})", 300)
+            else clip(f"Selected: {row['name']} ({inspector_view.short_signature(row, everything, ())})", 300)
         )
         self._details.layout.display = "none" if row is None else "flex"
         tab = self._details.selected_index or 0
@@ -279,14 +284,14 @@ class CacheInspector(widgets.VBox):
             self._drawn = wanted
             for index, panel in enumerate(self._details.children):
                 is_shown = row is not None and index == tab
-                panel.value = cache.panel(self._content(row, tab), _TABS[tab]) if row and is_shown else ""
+                panel.value = inspector_view.panel(self._content(row, tab), _TABS[tab]) if row and is_shown else ""
 
-    def _content(self, row: cache.Row, tab: int) -> Content:
+    def _content(self, row: inspector_view.Row, tab: int) -> Content:
         ledger = ledger_of(self._cache)
         with ledger.lock:
             found = ledger.locate(row["key"])
         if tab == 0 or found is None:
-            return cache.facts(row)
+            return inspector_view.facts(row)
         entry = found[1]
         if entry.program is None:
             return Content(

@@ -18,7 +18,7 @@ from tenzr_lab.capture import lifetimes
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import activity, arrays, monitoring, settings
 from tenzr_lab.findings import Findings, Outcome
-from tenzr_lab.introspect import objects, sampling
+from tenzr_lab.introspect import collector, sampling
 from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline.call_log import CallLog
 from tenzr_lab.pipeline.device_queue import DeviceQueue
@@ -62,7 +62,7 @@ class Meter:
                 yield
             since = perf_counter()
             with contextlib.suppress(Exception):  # As above. The samples then cover the cell's calls.
-                with objects.collector_paused():
+                with collector.collector_paused():
                     self.log.read()
                 self._poll("", held)
             self.log.spans.append(PhaseSpan(since, perf_counter(), RECORDER, Key("python")))

@@ -167,7 +167,7 @@ TABLE: tuple[Analysis | Reading, ...] = (
         "passes",
         "Passes",
         "executable",
-        "analysis.summaries.compare:compiler_passes",
+        "analysis.explorer.passes:compiler_passes",
         "views.explorer:passes",
         "when asked",
         unasked="Add --show passes to see what each pass of the compiler changed.",

@@ -14,11 +14,12 @@ from tenzr_lab.analysis.stages import recompiling
 from tenzr_lab.cache.store import uncounted
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import jaxprs, settings
-from tenzr_lab.compilers.protocol import CompilerChoice, Executable
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.errors import first_line
 from tenzr_lab.pipeline import calls, edits, timing_remarks, timing_tasks, variants
 from tenzr_lab.pipeline.options import Options
-from tenzr_lab.pipeline.timing_tasks import CheckedExecutable as CheckedExecutable
+from tenzr_lab.pipeline.timing_tasks import CheckedExecutable
 from tenzr_lab.timing.measure import (
     Measurement,
     Sample,

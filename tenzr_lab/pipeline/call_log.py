@@ -124,7 +124,7 @@ class CallLog:
     def _probe(self, call: Call, results: Sequence[Any], stack: sources.Traceback, start: float, now: float) -> Step:
         """In a few short turns of a loop, wait to see how long the device goes on, for at most one turn."""
         if (step := self._steps.get(stack)) is None:
-            library = stacks.library_called(list(zip(*stack.raw_frames(), strict=True)))
+            library = stacks.library_called(list(sources.frames_of(stack)))
             step = self._steps[stack] = Step(stacks.place_of(stack, self._file).frames, library, kind_of(call).ops)
         elif len(step.probes) < _MAX_PROBES and (turn := now - step.latest) < _SHORT_TURN:
             while activity.unfinished(results[-1:]) is not None and perf_counter() < now + turn:

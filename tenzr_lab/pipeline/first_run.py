@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tenzr_lab import notes, units
-from tenzr_lab.analysis.numerics import agreement, checks, faults
+from tenzr_lab.analysis.numerics import checks, faults
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, capping, settings
@@ -19,9 +19,9 @@ from tenzr_lab.errors import StoppedShort
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note, Wording, attempt
 from tenzr_lab.pipeline import benchmark, calls, grid, variants
-from tenzr_lab.pipeline.benchmark import CheckedExecutable
 from tenzr_lab.pipeline.options import Options
 from tenzr_lab.pipeline.subject import Subject
+from tenzr_lab.pipeline.timing_tasks import CheckedExecutable
 from tenzr_lab.program import endless
 from tenzr_lab.program.ir import first_line_of, walk
 from tenzr_lab.timing.measure import wait
@@ -168,7 +168,7 @@ def _bytes_needed(part: Part, record: Record) -> float:
     """The bytes that one run needs for its outputs and temporaries, and for copies of the donated inputs."""
     assert part.executable is not None
     copied = sum(part.program.inputs[index].nbytes for index in variants.reusable_inputs(record))
-    return (part.executable.compiled.costs.working_memory or 0) + (0 if part.is_compiled_donating else copied)
+    return (part.executable.compiled.working_memory or 0) + (0 if part.is_compiled_donating else copied)
 
 
 def _bytes_free(part: Part, limits: Limits) -> float:
@@ -192,7 +192,7 @@ def _on_a_loop(part: Part, record: Record, stopped: StoppedShort, limit: float) 
     if record.has_run and not variants.repeats_an_effect(program):
         with contextlib.suppress(StoppedShort), settings.without_recording(), settings.applied(program.settings):
             with capping.allowing(max(limit, capping.allowed())):
-                (replayer := agreement.replayer(record, caps_loops=True)).run()
+                (replayer := checks.replayer(record, caps_loops=True)).run()
             if stopped.rounds > _TIMES_THE_CELL * replayer.rounds:
                 traceback = endless.capped(program).loops.loops[stopped.loop].traceback
                 loops = [(op_id, op) for op_id, op in walk(program.ops) if op.name == "while"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tenzr_lab import compilers
 from tenzr_lab.compilers import cards, job
-from tenzr_lab.compilers.protocol import Compiler, CompilerChoice, CompilerOptions
+from tenzr_lab.compilers.job import Compiler, CompilerChoice, CompilerOptions
 from tenzr_lab.limits import LEAST_SECONDS, Limits
 from tenzr_lab.pipeline import spelling
 from tenzr_lab.pipeline.analyses import ANALYSES, TABLE, VIEWS

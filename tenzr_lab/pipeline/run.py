@@ -20,7 +20,7 @@ from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import features, observing
 from tenzr_lab.compilers import target
 from tenzr_lab.findings import Findings, Outcome, Script
-from tenzr_lab.introspect import names, objects
+from tenzr_lab.introspect import collector, names
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline import accounting, advising, analyses, calls, edits, parts
@@ -30,7 +30,7 @@ from tenzr_lab.pipeline.session import Session
 from tenzr_lab.pipeline.subject import Subject, origin_of, title_of
 from tenzr_lab.recompiles import findings as recompiles
 from tenzr_lab.timing.own_calls import CallProfiler
-from tenzr_lab.timing.rerun import Cell, CellRerun
+from tenzr_lab.timing.rerun import Cell, Rerun
 from tenzr_lab.timing.table import Code, Point
 
 
@@ -72,7 +72,7 @@ class Run:
                 code = edits.of_cell(text, variables())
             if self._can_record and cell is not None and options.time is not False:
                 most_kept = math.inf if options.has_budget or options.tune else MAX_COPIED_BYTES
-                rerun = CellRerun(cell, force=options.time is True, most_kept=most_kept)
+                rerun = Rerun(cell, force=options.time is True, most_kept=most_kept)
         self._script, self._adviser = script, None
         if script is not None:
             self._adviser = advising.Adviser(options, file, None, self._notes, "tune=True in tz.explore")
@@ -130,14 +130,14 @@ class Run:
                 self._notes.append(notes.FEATURES_OFF.at(None, why=off))
             # Asked again, since a part of the self-test waits for the code to start JAX's backend.
             if features.works(features.Feature.RECORDING):
-                with attempt("building the program", self._notes), objects.collector_paused():
+                with attempt("building the program", self._notes), collector.collector_paused():
                     try:
                         record = outputs.finish(self.recorder, self._text, self._variables(), options.only, value)
                     except JaxRuntimeError as error:  # An op failed in the background, and the code did not wait.
                         if not (found := self._explained(error)):
                             raise
                         self._notes += found
-            with attempt("keeping the account", self._notes), objects.collector_paused():
+            with attempt("keeping the account", self._notes), collector.collector_paused():
                 record = self._meter.settle(record)
             with attempt("looking for recompiles", self._notes):
                 recompiled = self._session.compiles.notes_on(totals, self._text, self._subject.file)

@@ -13,7 +13,6 @@ import cachetools
 from tenzr_lab import memos
 from tenzr_lab.cache.cache import Cache, ledger_of
 from tenzr_lab.cache.outline import Outline
-from tenzr_lab.capture.building import LastRuns
 from tenzr_lab.errors import first_line
 from tenzr_lab.recompiles.monitor import CompileMonitor
 from tenzr_lab.timing.table import Tables
@@ -22,7 +21,7 @@ _MAX_CELLS = 32
 
 
 class Session:
-    """The cache, the timing tables, the last runs and reports, and the history of JAX's own compiles.
+    """The cache, the timing tables, the last reports, and the history of JAX's own compiles.
 
     Clearing the cache also empties the `memos.Table`s, in which the lower layers remember results.
     """
@@ -30,7 +29,7 @@ class Session:
     def __init__(self) -> None:
         self.cache = Cache()
         self.compiles = CompileMonitor()
-        self.tables, self.last_runs = Tables(), LastRuns()
+        self.tables = Tables()
         self.cells: cachetools.LRUCache[object, tuple[int, dict[object, CodeType]]] = cachetools.LRUCache(_MAX_CELLS)
         """For each cell's text, the number of its first run and its compiled statements."""
         self.misses: cachetools.LRUCache[str, list[Outline]] = cachetools.LRUCache(_MAX_CELLS)
@@ -59,7 +58,7 @@ class Session:
 
     def _forget(self) -> None:
         """Clearing the cache also forgets the history that was collected with it."""
-        self.tables, self.last_runs = Tables(), LastRuns()
+        self.tables = Tables()
         self.misses.clear()
         self.compiles.clear()
         memos.clear_tables()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tenzr_lab.analysis.costs.account import RECORDER, Key
 from tenzr_lab.analysis.costs.samples import Frames
-from tenzr_lab.compat import activity, private, sources
-from tenzr_lab.introspect import sampling
+from tenzr_lab.compat import activity, sources
+from tenzr_lab.introspect import bytecode, sampling
 
 _TZ_JIT = os.path.join("api", "jit.py")
 # JAX's calls pass through these modules even while nothing is recorded, and samples gather in a trace function.
@@ -46,7 +46,7 @@ class Place(NamedTuple):
 def place_of(traceback: sources.Traceback, file: str) -> Place:
     """The place of a call that a hook saw. A cell that runs again has the same tracebacks."""
     stack = []
-    for frame in zip(*traceback.raw_frames(), strict=True):
+    for frame in sources.frames_of(traceback):
         stack.append(frame)
         if frame[0].co_filename == file and sources.is_top_level(frame[0]):
             break
@@ -88,15 +88,15 @@ def _place(stack: sampling.Stack, own: Sequence[int], *, is_sample: bool) -> Pla
     """`own` has the indices of the cell's frames."""
     user = next((i for i, (code, _) in enumerate(stack) if _is_users(code.co_filename)), own[0])
     outside = next(frame for frame in stack if not sources.is_internal(frame[0].co_filename) or frame is stack[-1])
-    site, callee = (id(outside[0]), outside[1], id(stack[user][0]), stack[user][1]), sampling.callee(*stack[user])
+    site, callee = (id(outside[0]), outside[1], id(stack[user][0]), stack[user][1]), bytecode.callee(*stack[user])
     works = [activity.work_of(code.co_filename, code.co_qualname) for code, _ in stack]
     inside = [code for code, _ in stack[:user]] if is_sample else []
 
     def line_from(index: int) -> int:
-        return private.Traceback.code_addr2line(*stack[next(i for i in own if i >= index)])
+        return sources.line_at(*stack[next(i for i in own if i >= index)])
 
     # `equinox.filter_jit` waits for each call itself, in C++.
-    if is_sample and ("wait" in works[:user] or (user and sampling.callee(*stack[0]) == "block_until_ready")):
+    if is_sample and ("wait" in works[:user] or (user and bytecode.callee(*stack[0]) == "block_until_ready")):
         return Place(Key("run", "", line_from(0)), site, callee)
     stages = [index for index, work in enumerate(works) if work not in (None, "wait")]
     innermost = inside[: stages[0] if stages else None]

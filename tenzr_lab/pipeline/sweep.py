@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from tenzr_lab import notes, units
-from tenzr_lab.analysis.costs import counts
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import LimitError
 from tenzr_lab.findings import Findings
-from tenzr_lab.introspect import bytecode, names, objects
+from tenzr_lab.introspect import bytecode, objects, reachable
 from tenzr_lab.introspect.bytecode import assigned_names
+from tenzr_lab.limits import available_memory
 from tenzr_lab.notes import Note
 from tenzr_lab.pipeline import benchmark, edits, grid
 from tenzr_lab.pipeline.options import DEFAULT_BUDGET, Options, closest
@@ -100,9 +100,9 @@ class CellSweep:
             self._check_input(spec, {axis.name for axis in swept})
         self._check_helpers()
         # `jit`, `scan` and the like cache a function's trace, with the values that its globals had at the time.
-        reads = names.variables_read([value for _, value in self._roots], cell.globals, self._changed())
+        reads = reachable.variables_read([value for _, value in self._roots], cell.globals, self._changed())
         self._isolated = (lambda: settings.fresh_traces()()) if reads else contextlib.nullcontext
-        self._gone_before = names.deleted_array(self._roots, cell.globals)
+        self._gone_before = reachable.deleted_array(self._roots, cell.globals)
         self.interrupted = False
         self.first_options = dataclasses.replace(
             options, budget=share(options, len(self._points) + 1), compile_budget=None
@@ -126,7 +126,7 @@ class CellSweep:
     def _advice(self, name: str, *, is_axis: bool) -> str:
         """A suggestion for an unknown name, from the variables that could be swept or resized."""
         fitting = [key for key, value in self._before.items() if (_is_setting if is_axis else _is_array)(value)]
-        read = {key for key, _ in self._roots} | names.variables_read(self._roots, self._cell.globals, fitting)
+        read = {key for key, _ in self._roots} | reachable.variables_read(self._roots, self._cell.globals, fitting)
         if close := closest(name, [key for key in fitting if key.isidentifier() and not key.startswith("_")]):
             return f"did you mean {close}?"
         if usable := sorted(read.intersection(fitting)):
@@ -146,7 +146,7 @@ class CellSweep:
             raise ValueError(f"{spec.name} is given twice; use one --input for it")
         if unknown := spec.names() - swept - self._before.keys():
             raise ValueError(f"--input {spec.name} uses {min(unknown)}, which is not a dtype, an axis or a variable")
-        available = counts.available_memory()
+        available = available_memory()
         for point in self._points:
             shape, dtype = spec.resolve(ChainMap(dict(point), self._before), array.dtype)
             if (needed := math.prod(shape) * dtype.itemsize) > available:
@@ -154,7 +154,7 @@ class CellSweep:
                 raise LimitError(f"{spec.name} with the shape {list(shape)} would take {sizes}")
 
     def _check_helpers(self) -> None:
-        if (found := names.jitted_reader(self._roots, self._cell.globals, self._changed())) is not None:
+        if (found := reachable.jitted_reader(self._roots, self._cell.globals, self._changed())) is not None:
             helper, name = found
             raise ValueError(
                 f"{helper} is jitted and reads {name}, so it would keep the value that it was first traced with; "
@@ -163,7 +163,7 @@ class CellSweep:
 
     def run(self, real: Findings, *, progress: bool) -> Findings:
         """Add the sweep's rows to the real run's findings. On Ctrl-C, `interrupted` is set and the rows so far stay."""
-        gone = names.deleted_array(self._roots, self._cell.globals)
+        gone = reachable.deleted_array(self._roots, self._cell.globals)
         if gone is not None and gone != self._gone_before:
             return real.with_notes(notes.CANNOT_SWEEP.at(None, name=gone))
         namespace, after = self._cell.locals, dict(self._cell.locals)

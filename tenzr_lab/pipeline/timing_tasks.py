@@ -4,10 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-from tenzr_lab.analysis.numerics import agreement, checks
+from tenzr_lab.analysis.numerics import checks
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, jaxprs, settings
-from tenzr_lab.compilers.protocol import CompilerChoice, Executable
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.limits import Limits
 from tenzr_lab.pipeline import variants
 from tenzr_lab.program.ir import Step
@@ -65,7 +66,7 @@ def replay_task(checked: CheckedExecutable, budget: float) -> Task:
     compiling = checked.executable.compile_seconds if variants.has_stubs(checked.program) else 0.0
     is_hopeless = checked.first_seconds + compiling > budget
     if is_hopeless or record.spans_processes or not (donated := donation.donated_operands(replay.steps)):
-        return agreement.replayer(record).task(is_hopeless=is_hopeless)
+        return checks.replayer(record).task(is_hopeless=is_hopeless)
     copied = {
         value: index
         for index, (value, data) in enumerate(replay.inputs.items())
@@ -73,7 +74,7 @@ def replay_task(checked: CheckedExecutable, budget: float) -> Task:
     }
     own = donation.own_results(replay.steps) if _may_feed_back(checked.program) else set()
     as_written = dataclasses.replace(replay, steps=donation.as_written(replay.steps, copied))
-    replayer = agreement.replayer(dataclasses.replace(record, replay=as_written))
+    replayer = checks.replayer(dataclasses.replace(record, replay=as_written))
     reusable = [index for index, result in enumerate(replay.results) if result in own]
     return donation.task(replayer.start, list(replay.inputs.values()), copied.values(), reusable)
 

@@ -10,8 +10,9 @@ from tenzr_lab.analysis.stages import recompiling
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, callbacks, capping, settings
 from tenzr_lab.compilers import waiting
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.compilers.pjrt import Xla
-from tenzr_lab.compilers.protocol import CompilerChoice, Executable
 from tenzr_lab.notes import Note, Wording
 from tenzr_lab.pipeline import calls
 from tenzr_lab.pipeline.options import Options

@@ -13,9 +13,8 @@ import numpy as np
 
 from tenzr_lab import memos
 from tenzr_lab.compat import arrays, capping, describe, jaxprs
-from tenzr_lab.compat.bodies import NO_NAMES, NameStack, name_stack_of
 from tenzr_lab.compat.jaxprs import Call, Jaxpr
-from tenzr_lab.compat.sources import Traceback
+from tenzr_lab.compat.sources import NO_NAMES, NameStack, Traceback, name_stack_of
 from tenzr_lab.program import ir
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, Operator, Value, count_ops
 from tenzr_lab.program.source import Source, innermost

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tenzr_lab.compat import arrays
-from tenzr_lab.compat.bodies import NO_NAMES, NameStack
 from tenzr_lab.compat.describe import array_digest, describe, describe_type
 from tenzr_lab.compat.jaxprs import Call
-from tenzr_lab.compat.sources import Traceback
+from tenzr_lab.compat.sources import NO_NAMES, NameStack, Traceback
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.source import Source, line_in
 

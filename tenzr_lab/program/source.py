@@ -5,7 +5,7 @@ import functools
 import linecache
 from typing import NamedTuple
 
-from tenzr_lab.compat import bodies, sources
+from tenzr_lab.compat import sources
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -66,8 +66,8 @@ class Place(NamedTuple):
         return self.info.traceback or self.stack
 
     @property
-    def name_stack(self) -> bodies.NameStack:
-        return bodies.name_stack_in(self.info)
+    def name_stack(self) -> sources.NameStack:
+        return sources.name_stack_in(self.info)
 
     @property
     def source(self) -> Source | None:

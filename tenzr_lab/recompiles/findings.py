@@ -15,8 +15,6 @@ from tenzr_lab.compat import arrays, sources
 from tenzr_lab.notes import Note
 from tenzr_lab.program.ir import type_text
 from tenzr_lab.program.source import innermost, line_in
-from tenzr_lab.recompiles.churn import CHURN_FROM as CHURN_FROM
-from tenzr_lab.recompiles.churn import churn_notes as churn_notes
 from tenzr_lab.units import listing
 
 Cause = Literal[

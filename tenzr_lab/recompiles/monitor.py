@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from tenzr_lab.cache import borrowing
-from tenzr_lab.capture.pitfalls import Donations
+from tenzr_lab.capture.donations import Donations
 from tenzr_lab.compat import features, monitoring, settings, sources
 from tenzr_lab.errors import first_line
 from tenzr_lab.introspect.tasks import CurrentTask

@@ -7,7 +7,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tenzr_lab.analysis.costs import memory
+from tenzr_lab.analysis.costs import eager_peak
+from tenzr_lab.analysis.costs.live import Peak
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.summaries import summary
 from tenzr_lab.analysis.summaries.totals import CountedPart, Figures
@@ -15,7 +16,7 @@ from tenzr_lab.cache.cache import Cache
 from tenzr_lab.cache.lookup import Request, look_up
 from tenzr_lab.capture.lifetimes import Lifetimes
 from tenzr_lab.compat import sources
-from tenzr_lab.compat.retracing import Span
+from tenzr_lab.compat.sources import Span
 from tenzr_lab.findings import Findings
 from tenzr_lab.introspect import parsing
 from tenzr_lab.notes import Note
@@ -135,7 +136,7 @@ def _pruned_history(history: Lifetimes, checks: Checks, unread: Collection[str])
     return dataclasses.replace(history, arrays=arrays, calls={t: op for t, op in history.calls.items() if t in moments})
 
 
-def peak_as_it_ran(figures: Figures) -> memory.Peak | None:
+def peak_as_it_ran(figures: Figures) -> Peak | None:
     """The memory that the code itself needed; None where the compiled peak has to stand for it.
 
     The compiled peak is that of a program which the code never ran: XLA may hold all rounds of a Python loop at once.
@@ -144,5 +145,5 @@ def peak_as_it_ran(figures: Figures) -> memory.Peak | None:
     part = figures.parts[0].live if figures.parts else None
     if part is None or not part.lifetimes or any(counted.program.is_spread for counted in figures.parts):
         return None
-    peak, is_settled = memory.as_it_ran(part.lifetimes, memory.Calls(part.program.settings, part=part))
+    peak, is_settled = eager_peak.of_lifetimes(part.lifetimes, eager_peak.Calls(part.program.settings, part=part))
     return peak if is_settled or peak.bytes >= figures.total("peak_bytes") else None

@@ -236,28 +236,8 @@ class _Typed:
 
 def _difference(got: np.ndarray, want: np.ndarray, rtol: float | None, atol: float | None) -> str:
     """A phrase on how an answer differs from the right one; empty if they agree."""
-    wrong, index = wrong_elements(got, want, rtol, atol)
+    wrong, index = agreement.wrong_elements(got, want, rtol, atol)
     if not wrong:
         return ""
     values = f"is {got[index].item():.6g}, and should be {want[index].item():.6g}".replace("nan", "NaN")
     return f"differs in {wrong:,} of {units.count(got.size, 'element')}: {list(index)} {values}" if index else values
-
-
-def wrong_elements(
-    got: np.ndarray, right: np.ndarray, rtol: float | None, atol: float | None
-) -> tuple[int, tuple[int, ...]]:
-    """How many elements of an answer differ from the right ones, and the index of the first.
-
-    With `rtol` or `atol`, the elements are compared as in `numpy.isclose`.
-    """
-    if rtol is not None or atol is not None:
-        is_wrong = ~np.isclose(agreement.widened(got), agreement.widened(right), rtol or 0, atol or 0, equal_nan=True)
-        return int(is_wrong.sum()), tuple(map(int, next(iter(np.argwhere(is_wrong)), ())))
-    # A float32 answer cannot have more digits than float32, but a coarser answer is a worse one.
-    precision = got.dtype if got.dtype in (np.float64, np.complex128) else np.dtype(np.float32)
-    if agreement.epsilon(right.dtype):
-        eps = agreement.epsilon(right.dtype, precision)
-    else:  # A float stands for an integer only if just its last bits are off.
-        eps = agreement.epsilon(got.dtype) and (4 * agreement.epsilon(precision)) ** 2
-    found = agreement.difference(right, got, eps, is_first_right=True)
-    return found.apart, found.example[0] if found.example else ()

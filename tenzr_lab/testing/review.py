@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tenzr_lab import units
-from tenzr_lab.analysis.costs import memory
+from tenzr_lab.analysis.costs.live import Peak, alike
 from tenzr_lab.analysis.summaries import summary, totals
 from tenzr_lab.analysis.summaries.summary import LineFigures
 from tenzr_lab.analysis.summaries.totals import CountedPart, Figures
@@ -47,7 +47,7 @@ def _shares(figures: Figures, figure: str) -> list[LineFigures]:
     return [LineFigures(*place, share) for place, share in shares.items()]
 
 
-def over_limits(figures: Figures, limits: Limits, ran: memory.Peak | None = None) -> Iterator[str]:
+def over_limits(figures: Figures, limits: Limits, ran: Peak | None = None) -> Iterator[str]:
     """A paragraph for each limit that does not hold. A limit is for all of the code, with every round of its loops.
 
     `ran` is the peak as the code ran, to be judged in place of the compiled peak.
@@ -75,9 +75,9 @@ def over_limits(figures: Figures, limits: Limits, ran: memory.Peak | None = None
             )
 
 
-def _largest(peak: memory.Peak) -> Iterator[str]:
+def _largest(peak: Peak) -> Iterator[str]:
     """A line for each of the arrays that fill a good share of a peak."""
-    for array, number in memory.alike(peak.arrays)[:_MAX_LINES]:
+    for array, number in alike(peak.arrays)[:_MAX_LINES]:
         if number * array.bytes >= peak.bytes / 10:
             line = f"{array.source}: {units.clip(array.source.text, 100)}" if array.source else "kept by a loop"
             types = array.type if number == 1 else f"{number:,} × {array.type}"

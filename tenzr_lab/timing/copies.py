@@ -21,9 +21,16 @@ import numpy as np
 from tenzr_lab.compat import arrays
 from tenzr_lab.errors import StoppedShort
 from tenzr_lab.introspect import objects
-from tenzr_lab.timing.originals import Originals as Originals
-from tenzr_lab.timing.originals import base_of, holds_objects, is_written_by_user, items_of, members_of, taken_apart
-from tenzr_lab.timing.originals import kind_of as kind_of
+from tenzr_lab.timing.originals import (
+    Originals,
+    base_of,
+    holds_objects,
+    is_written_by_user,
+    items_of,
+    kind_of,
+    members_of,
+    taken_apart,
+)
 
 _Fill = Callable[[], object]
 

@@ -25,7 +25,6 @@ from tenzr_lab.timing import isolation, purity
 from tenzr_lab.timing.copies import Copies
 from tenzr_lab.timing.measure import Task, wait
 from tenzr_lab.timing.originals import Originals
-from tenzr_lab.timing.replay import Replayer as Replayer
 
 WAIT = "__tenzr_wait__"
 _MISSING: Any = object()
@@ -173,9 +172,6 @@ class CallRerun(Rerun):
     def as_it_began(self) -> tuple[Cell, dict[str, Any]]:
         tree = ast.parse("result = function(*args, **kwargs)")
         return Cell(tree, "<call>", self._variables, self._variables, compile), self._variables
-
-
-CellRerun = Rerun
 
 
 def _bind(namespace: dict[str, Any], values: Mapping[str, Any]) -> None:

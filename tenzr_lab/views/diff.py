@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from tenzr_lab import units
-from tenzr_lab.analysis.summaries import changes, compare, totals
+from tenzr_lab.analysis.stages import diffs
+from tenzr_lab.analysis.stages.diffs import DiffLine
+from tenzr_lab.analysis.summaries import changes, totals
 from tenzr_lab.analysis.summaries.changes import Side
 from tenzr_lab.views import render
 from tenzr_lab.views.page import TITLES, Table
@@ -39,7 +41,7 @@ class Diff:
     stage: str
     _old: Side
     _new: Side
-    _lines: Sequence[compare.DiffLine]
+    _lines: Sequence[DiffLine]
 
     @property
     def changed(self) -> bool:
@@ -140,9 +142,9 @@ class Diff:
         """For each side, its lines of source and whether each changed. Long code is cut down to its changes."""
         if changes.has_baseline(self._old, self._new):
             return [[], []]
-        rows = compare.of_sources(self._old.program.source, self._new.program.source)
-        gap = compare.DiffLine("skipped", None, None)
-        if len(rows) > _WHOLE_SOURCE and (near := compare.near_changes(rows)):
+        rows = diffs.of_sources(self._old.program.source, self._new.program.source)
+        gap = DiffLine("skipped", None, None)
+        if len(rows) > _WHOLE_SOURCE and (near := diffs.near_changes(rows)):
             rows = [*([] if near[0] is rows[0] else [gap]), *near, *([] if near[-1] is rows[-1] else [gap])]
         rows = [*rows[:_MAX_SOURCE], gap] if len(rows) > _MAX_SOURCE else rows
         sides = ([(row.kind, "…" if row == gap else row[side]) for row in rows] for side in (1, 2))
@@ -162,7 +164,7 @@ class Diff:
         sources = []
         for name, mark, side in zip((self._old.name, self._new.name), "-+", self._sources(), strict=True):
             sources += [f"{name}:", *(f"  {mark if is_changed else '│'} {line}".rstrip() for is_changed, line in side)]
-        lines = compare.unified(self._lines[:most])
+        lines = diffs.unified(self._lines[:most])
         is_whole = most is None and len(self._lines) > _MAX_LINES
         caption = self._circumstances(are_timed=bool(self._old.program.jit_s)) if is_whole else [self._caption()]
         heading, figures = f"tenzr · diff · {TITLES[self.stage]}", render.table_lines(self._figures())

@@ -17,7 +17,7 @@ from tenzr_lab.views import glossary
 from tenzr_lab.views.page import DIFF_KINDS, CodeLine, Content, Link, Links, Piece, Section, Table, label
 
 if TYPE_CHECKING:
-    from tenzr_lab.analysis.summaries.compare import Pass
+    from tenzr_lab.analysis.explorer.passes import Pass
 
 _MAX_WIDTH = 400
 _MAX_LINES = 5000

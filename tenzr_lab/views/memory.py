@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from tenzr_lab import units
 from tenzr_lab.analysis.costs.hotspots import around
-from tenzr_lab.analysis.costs.memory import INPUT, KINDS, LiveArray, Memory, Moment, Peak, alike
+from tenzr_lab.analysis.costs.live import INPUT, KINDS, LiveArray, Moment, Peak, alike
+from tenzr_lab.analysis.costs.memory import Memory
 from tenzr_lab.analysis.summaries import peaks
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import render

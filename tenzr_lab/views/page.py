@@ -113,10 +113,6 @@ class Content:
     def has_failure(self) -> bool:
         return self.is_failure or any(section.content.has_failure for section in self.sections)
 
-    @property
-    def parts(self) -> Sequence[Section]:  # views-after.py removes this.
-        return self.sections
-
 
 @dataclasses.dataclass(frozen=True)
 class Section:
@@ -248,10 +244,3 @@ def do_other_work() -> None:
     work = _other_work.get(lambda: None)
     with meanwhile(lambda: None):
         work()
-
-
-Code = list  # views-after.py removes this and all that follows.
-
-
-class link(int):
-    rgba = "rgba(6,182,212,0.14)"

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenzr_lab import memos
-from tenzr_lab.compilers.protocol import Executable
-from tenzr_lab.introspect.objects import collector_paused
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.introspect.collector import collector_paused
 from tenzr_lab.program.ir import Body, digest
 from tenzr_lab.program.program import Program
 from tenzr_lab.views import glossary

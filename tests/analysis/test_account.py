@@ -26,7 +26,7 @@ from tenzr_lab.capture import outputs
 from tenzr_lab.capture.kinds import kind_of
 from tenzr_lab.capture.tape import Tape
 from tenzr_lab.compat import activity, jaxprs, observing, sources
-from tenzr_lab.introspect.sampling import callee
+from tenzr_lab.introspect.bytecode import callee
 from tenzr_lab.pipeline import stacks
 from tenzr_lab.pipeline.accounting import Meter
 from tenzr_lab.pipeline.sample_log import SampleLog

@@ -6,7 +6,7 @@ import tenzr_lab as tz
 from tenzr_lab.analysis.stages import dump
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compilers import files
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.program.sites import Locator
 
 

@@ -80,7 +80,7 @@ def test_one_line_is_told_apart_by_scope_and_by_direction(nb, wrap):
     even = [dataclasses.replace(kernel, seconds=1e-3) for kernel in profile_of(report).kernels]
     shown = view.content(dataclasses.replace(profile_of(report), kernels=even), Links(())).with_pictures()
     assert any(text.startswith("<in & out>") for text in ET.fromstring(shown.svg).itertext())
-    assert "return h @ w" in "".join(ET.fromstring(shown.parts[0].content.svg).itertext())
+    assert "return h @ w" in "".join(ET.fromstring(shown.sections[0].content.svg).itertext())
 
 
 def test_a_hit_shows_the_scopes_of_this_program(nb):

@@ -17,7 +17,7 @@ from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import buffers, dump
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compat import arrays
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.pipeline.options import Options
 from tenzr_lab.program.program import Convention
 from tests.support.pages import HOSTILE, Parsed, text_of

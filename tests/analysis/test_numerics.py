@@ -301,7 +301,7 @@ def test_a_print_is_not_repeated(nb):
 
 def test_the_search_keeps_to_free_memory(nb, monkeypatch):
     nb.run("big = jnp.ones(100_000)")
-    monkeypatch.setattr("tenzr_lab.analysis.costs.counts.available_memory", lambda device=None: 2e6)
+    monkeypatch.setattr("tenzr_lab.analysis.numerics.checks.available_memory", lambda device=None: 2e6)
     report = nb.tenzr("y = (jnp.log(-big) * 2 + 1).sum()", "--no-time --show numerics")
     assert "stopped short, since it would hold" in only(report).message and "limit" in kinds(report)
     with pytest.raises(tz.TenzrError, match="stopped short"):

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import tenzr_lab as tz
 from benchmarks.harness import REFERENCE, SETUP
-from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs import kernel_work
 from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compilers import toolchain
 from tests.support.manual import ARRAYS, examples
@@ -194,7 +194,10 @@ def test_the_work_of_library_calls():
     shapes = (2, 8, 6, 6), (16, 8, 3, 3), (2, 16, 6, 6)
     report = tz.explore(gradients, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes), target="t4")
     # Along each axis, the window of 3 covers 16 real elements in its 6 positions.
-    assert "__cudnn$conv" in report.hlo and work.of_module(hlo.parse(report.hlo)).flops == 2 * 2 * (2 * 16 * 8) * 16**2
+    assert (
+        "__cudnn$conv" in report.hlo
+        and kernel_work.of_module(hlo.parse(report.hlo)).flops == 2 * 2 * (2 * 16 * 8) * 16**2
+    )
 
     narrow = jax.ShapeDtypeStruct((256, 256), jnp.int8)
     report = tz.explore(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.int32), narrow, target="t4")

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import tenzr_lab as tz
-from tenzr_lab.advice import guard, search, trial
+from tenzr_lab.advice import guard, search, verdicts
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compat import capping
 from tenzr_lab.pipeline import first_run
@@ -139,7 +139,7 @@ def gap(points):
     ],
 )
 def test_a_change_that_keeps_a_loop_from_ending_is_no_advice(nb, cell, monkeypatch):
-    monkeypatch.setitem(trial.LEAST_SAVING, "time", 0.0)
+    monkeypatch.setitem(verdicts.LEAST_SAVING, "time", 0.0)
     monkeypatch.setattr(search, "BUDGET", 5.0)
     nb.run(CLOSING_IN)
     report = nb.tenzr(cell, "--budget 50ms")

@@ -15,12 +15,12 @@ from tenzr_lab.cache import lookup
 from tenzr_lab.cache.store import uncounted
 from tenzr_lab.compat import sources
 from tenzr_lab.compilers import find
-from tenzr_lab.introspect.objects import collector_paused
+from tenzr_lab.introspect.collector import collector_paused
 from tenzr_lab.pipeline import stacks
 from tenzr_lab.program import builder
 from tenzr_lab.views import graph, render
 from tenzr_lab.views import report as report_view
-from tenzr_lab.views.page import Code, CodeLine, link
+from tenzr_lab.views.page import CodeLine
 
 
 def counted(monkeypatch, owner, name):
@@ -102,9 +102,9 @@ def test_the_ops_of_a_function_that_jax_compiles_are_read_once(nb, monkeypatch):
 
 
 def test_a_listing_and_a_packed_picture_are_escaped():
-    line = CodeLine([("", "<a>{}", ""), ("op", "&", '"'), ("type", "<", "")], "<g>", [link(3)])
-    assert render._lines(Code([line, line]), 1) == (
-        f'<span class="tz-s3" style="background-color:{link(3).rgba}"><em>&lt;g&gt; │ </em>'
+    line = CodeLine([("", "<a>{}", ""), ("op", "&", '"'), ("type", "<", "")], "<g>", [3])
+    assert render._lines([line, line], 1) == (
+        '<span class="tz-s3" style="background-color:rgba(6,182,212,0.14)"><em>&lt;g&gt; │ </em>'
         '&lt;a&gt;{}<b title="&quot;">&amp;</b><i>&lt;</i>\n</span>'
     )
     picture = '<svg a="#1">é 100% &amp; \n</svg>'

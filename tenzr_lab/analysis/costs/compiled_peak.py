@@ -14,7 +14,7 @@ from tenzr_lab.analysis.costs.live import KINDS, LiveArray, Moment, Peak
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import buffers, dump, hlo
 from tenzr_lab.analysis.stages.origins import Origin, Origins
-from tenzr_lab.compat import profiling
+from tenzr_lab.compat import sources
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Locator, Sites
 from tenzr_lab.program.source import Source
@@ -74,7 +74,11 @@ def _naming(program: Program) -> object:
     """All that a usage takes from a program, except for the name of the cell's file, which an edit changes."""
     names = [value.name for value in (*program.inputs, *program.outputs)]
     places = [
-        (profiling.frames(op.traceback, inside_trace=False), op.name_stack, [*map(weakref.ref, op.operator.bodies)])
+        (
+            sources.outside_frames(op.traceback, inside_trace=False),
+            op.name_stack,
+            [*map(weakref.ref, op.operator.bodies)],
+        )
         for op in program.ops
     ]
     return names, places

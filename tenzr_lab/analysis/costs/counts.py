@@ -2,17 +2,12 @@
 
 import dataclasses
 import math
-import re
-from pathlib import Path
-
-import jax
-import psutil
 
 from tenzr_lab import memos
 from tenzr_lab.analysis.costs import kernel_work, op_work
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, recompiling, sharding
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing.table import Row
 
@@ -123,7 +118,7 @@ def flops(program: Program, executable: Executable) -> tuple[float, bool]:
 
 def peak(executable: Executable) -> float:
     """The bytes that one call holds on a device: inputs, constants, outputs and temporaries. NaN if unknown."""
-    working, module = executable.compiled.costs.working_memory, hlo.of_executable(executable)
+    working, module = executable.compiled.working_memory, hlo.of_executable(executable)
     if working is None:
         return math.nan
     if not module.entry:
@@ -137,44 +132,3 @@ def _input_and_constant_bytes(module: hlo.HloModule) -> int:
     inputs = [step for step in module.parameters if step.parameter not in module.donated]
     constants = [step for step in module.scheduled() if step.opcode == "constant"]
     return sum(step.nbytes for step in (*inputs, *constants) if not step.is_on_host)
-
-
-def available_memory(device: str | None = None) -> float:
-    """The bytes that are free on a kind of device, as `Compiled.device` names it; by default, on JAX's own.
-
-    For a CPU, that is the memory that the host can use without swapping, within the container's limit. Another device
-    that reports no limit is taken to have none.
-    """
-    own = [each for each in jax.local_devices() if device is None or device.endswith(each.device_kind)]
-    if reports := [stats for each in own if "bytes_limit" in (stats := each.memory_stats() or {})]:
-        return float(min(stats["bytes_limit"] - stats.get("bytes_in_use", 0) for stats in reports))
-    if device is not None and not device.endswith("cpu"):
-        return math.inf
-    return float(min(psutil.virtual_memory().available, free_in_container()))
-
-
-def free_in_container(root: Path = Path("/")) -> float:
-    """The bytes left under the tightest limit of this process's control group and of the groups above it."""
-    free, mount = math.inf, root / "sys/fs/cgroup"
-    memberships = re.findall(r"(?m)^[0-9]+:((?:.*,)?memory(?:,.*)?|):/(.*)$", _text_of(root / "proc/self/cgroup"))
-    for controllers, path in memberships:
-        # The files with a group's limit and with its use, and the prefix of the figures that include its subgroups.
-        if controllers:  # Version 1 of control groups.
-            top, names, prefix = mount / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
-        else:
-            top, names, prefix = mount, ("memory.max", "memory.current"), ""
-        # A container often has its own group at the top, and none of the folders that the path names.
-        for group in (top / each for each in (Path(path), *Path(path).parents)):
-            limit, used = (_text_of(group / name).strip() for name in names)
-            if limit.isdigit() and used.isdigit():
-                # The kernel drops cached files before it kills a process.
-                cached = re.findall(rf"(?m)^{prefix}(?:in)?active_file ([0-9]+)$", _text_of(group / "memory.stat"))
-                free = min(free, max(0, int(limit) - int(used) + sum(map(int, cached))))
-    return free
-
-
-def _text_of(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""

@@ -16,7 +16,7 @@ from tenzr_lab.cache import borrowing
 from tenzr_lab.capture.lifetimes import Lifetimes
 from tenzr_lab.compat import arrays, jaxprs, settings
 from tenzr_lab.compilers import waiting
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.errors import TenzrError
 from tenzr_lab.program.ir import Body, Op, Value
 from tenzr_lab.program.program import Program, assemble

@@ -17,21 +17,13 @@ from tenzr_lab.analysis.stages import hlo, recompiling
 from tenzr_lab.analysis.stages.origins import Origins
 from tenzr_lab.capture import lifetimes
 from tenzr_lab.capture.lifetimes import Lifetimes
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
 
-# isort: split
-from tenzr_lab.analysis.costs.eager_peak import Calls, peak_as_it_ran, ran_as_compiled  # MOVED
-from tenzr_lab.analysis.costs.live import INPUT, alike  # MOVED
-
 if TYPE_CHECKING:
     import pandas as pd
-
-as_it_ran = eager_peak.of_lifetimes  # MOVED
-__all__ = ["INPUT", "KINDS", "Calls", "LiveArray", "Moment", "Peak", "alike"]  # MOVED
-__all__ += ["peak_as_it_ran", "ran_as_compiled"]  # MOVED
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

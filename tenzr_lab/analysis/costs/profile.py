@@ -20,8 +20,9 @@ from tenzr_lab.analysis.stages import hlo, recompiling
 from tenzr_lab.analysis.stages.origins import Origin, Origins
 from tenzr_lab.compat import capping, profiling, settings
 from tenzr_lab.compilers import waiting
+from tenzr_lab.compilers.executable import CappedForm, Compiled
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.compilers.pjrt import PjrtJob
-from tenzr_lab.compilers.protocol import CappedForm, Compiled, CompilerChoice
 from tenzr_lab.errors import ExecuteError
 from tenzr_lab.program.builder import body_of
 from tenzr_lab.program.endless import CappedProgram

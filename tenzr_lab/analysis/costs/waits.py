@@ -20,7 +20,7 @@ from tenzr_lab.analysis.costs.samples import (
     location,
     sampled_on_device,
 )
-from tenzr_lab.introspect import sampling
+from tenzr_lab.introspect import bytecode
 from tenzr_lab.notes import Note, Wording
 
 _LEAST_IDLE = 0.1  # Seconds. A loop that loses less is not worth a note.
@@ -144,7 +144,7 @@ def _python_at(
 def _is_the_call(frame: tuple[CodeType, int], call: tuple[CodeType, int]) -> bool:
     """Whether a frame is making the call or storing its results. Storing frees the old arrays, a cost of the call."""
     is_on_its_line = frame[0] is call[0] and _line(frame) == _line(call)
-    return is_on_its_line and (location(frame) == location(call) or not sampling.callee(*frame))
+    return is_on_its_line and (location(frame) == location(call) or not bytecode.callee(*frame))
 
 
 def _fix(step: Step, seen: Sequence[SeenCall], count: float, each: float) -> str | None:

@@ -11,7 +11,7 @@ from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, instances
 from tenzr_lab.analysis.stages.listing import parameter_names
 from tenzr_lab.compat import stablehlo
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Atom, Body, Constant, Op, bodies_in, count_ops, type_text
 from tenzr_lab.program.program import Program

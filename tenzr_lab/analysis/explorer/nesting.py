@@ -16,7 +16,7 @@ from typing import Literal
 
 from tenzr_lab.analysis.stages import instances
 from tenzr_lab.analysis.stages.instances import Frames, Placed, shared_length
-from tenzr_lab.compat import profiling, sources
+from tenzr_lab.compat import sources
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.program.ir import Constant
 
@@ -123,7 +123,7 @@ def _steps(stack: instances.Stack, start: int) -> list[_Step]:
         elif (depth in own or depth == library) and not code.co_name.startswith(("<", "__")):
             steps.append((depth, code.co_name, "function"))
         if depth in own and (loop := _loop_start(code, offset, offset)) is not None:
-            line = profiling.position(code, loop)[0]
+            line = sources.position(code, loop)[0]
             text = linecache.getline(code.co_filename, line).strip()
             header = text.partition(":")[0] if text.startswith("for ") else f"line {line}"
             steps.append((depth + _ROUND_OFFSET, f"round of {header}", "round"))

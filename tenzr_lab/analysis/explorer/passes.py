@@ -5,7 +5,7 @@ import dataclasses
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import diffs, hlo, listing, recompiling
 from tenzr_lab.compilers import waiting
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.program.program import Program
 
 

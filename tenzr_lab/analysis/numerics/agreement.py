@@ -14,9 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays
-from tenzr_lab.timing.rerun import Replayer
 
 _CHUNK = 2**20  # Elements at a time, so that comparing a large array takes little memory.
 _SAMPLE = 2**10  # Elements that are enough to tell an array's typical size.
@@ -118,6 +116,26 @@ def difference(first: Any, second: Any, eps: float | None = None, *, is_first_ri
         return Difference(largest, relative, 0, suspects.size, finite)
     example = tuple(map(int, np.unravel_index(apart[0], shape))), a[apart[0]], b[apart[0]]
     return Difference(largest, relative, apart.size, suspects.size - apart.size, finite, example)
+
+
+def wrong_elements(
+    got: np.ndarray, right: np.ndarray, rtol: float | None, atol: float | None
+) -> tuple[int, tuple[int, ...]]:
+    """How many elements of an answer differ from the right ones, and the index of the first.
+
+    With `rtol` or `atol`, the elements are compared as in `numpy.isclose`.
+    """
+    if rtol is not None or atol is not None:
+        is_wrong = ~np.isclose(widened(got), widened(right), rtol or 0, atol or 0, equal_nan=True)
+        return int(is_wrong.sum()), tuple(map(int, next(iter(np.argwhere(is_wrong)), ())))
+    # A float32 answer cannot have more digits than float32, but a coarser answer is a worse one.
+    precision = got.dtype if got.dtype in (np.float64, np.complex128) else np.dtype(np.float32)
+    if epsilon(right.dtype):
+        eps = epsilon(right.dtype, precision)
+    else:  # A float stands for an integer only if just its last bits are off.
+        eps = epsilon(got.dtype) and (4 * epsilon(precision)) ** 2
+    found = difference(right, got, eps, is_first_right=True)
+    return found.apart, found.example[0] if found.example else ()
 
 
 def is_finite(array: Any) -> bool:
@@ -226,11 +244,3 @@ def read(array: Any) -> np.ndarray:
     if not arrays.is_device_array(array) or not array.is_fully_addressable:
         return arrays.to_host(array)
     return arrays.peek(array)
-
-
-def replayer(record: Record, *, caps_loops: bool = False) -> Replayer:
-    """A `Replayer` of a record's calls. It caps `while` loops unless the user's code has made these very calls."""
-    replay = record.replay
-    assert replay is not None
-    caps_loops = caps_loops or replay.is_traced or not record.has_run
-    return Replayer(replay.inputs, replay.steps, replay.results, caps_loops=caps_loops)

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tenzr_lab.analysis.costs import counts
-from tenzr_lab.analysis.numerics import agreement, dataflow, faults, float64, ops, rounding, steps, verdict
+from tenzr_lab.analysis.numerics import dataflow, faults, float64, ops, rounding, steps, verdict
 from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.analysis.numerics.budget import Budget
 from tenzr_lab.analysis.numerics.verdict import Verdict
@@ -19,9 +18,10 @@ from tenzr_lab.capture.nonfinite import BadCall
 from tenzr_lab.capture.record import Record
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.errors import StoppedShort
-from tenzr_lab.limits import Limits
+from tenzr_lab.limits import Limits, available_memory
 from tenzr_lab.notes import Note
 from tenzr_lab.program.program import Program
+from tenzr_lab.timing.replay import Replayer
 
 # The time for an evaluation that has no deadline and no `--budget`: a search for a fault, or one that a flag asks for.
 _SEARCH_SECONDS, _ASKED_SECONDS = 10.0, 30.0
@@ -32,7 +32,7 @@ _COMPILE_SECONDS = 60.0  # On top of that time, since each distinct op compiles 
 def spare_memory(device: str | None, limits: Limits) -> float:
     """The bytes that the workbench may take on a kind of device, by default JAX's own. `limits` bound only the host."""
     is_host = device.endswith("cpu") if device else jax.default_backend() == "cpu"
-    return min(counts.available_memory(device) / 2, limits.bytes_left() if is_host else math.inf)
+    return min(available_memory(device) / 2, limits.bytes_left() if is_host else math.inf)
 
 
 def _budget(asked: float | None, default: float, device: str | None = None, limits: Limits | None = None) -> Budget:
@@ -56,12 +56,20 @@ def _kept_outputs(record: Record) -> list[Any]:
     return [None if arrays.is_deleted(data) else data for data in record.outputs]
 
 
+def replayer(record: Record, *, caps_loops: bool = False) -> Replayer:
+    """A `Replayer` of a record's calls. It caps `while` loops unless the user's code has made these very calls."""
+    replay = record.replay
+    assert replay is not None
+    caps_loops = caps_loops or replay.is_traced or not record.has_run
+    return Replayer(replay.inputs, replay.steps, replay.results, caps_loops=caps_loops)
+
+
 def eager_results(record: Record) -> list[Any]:
     """The eager result for each output. Those that are gone come from a replay, which makes the same calls."""
     kept = _kept_outputs(record)
     if kept and all(data is not None for data in kept):
         return kept
-    replayed = agreement.replayer(record).run()
+    replayed = replayer(record).run()
     return [new if old is None else old for old, new in zip(kept or replayed, replayed, strict=True)]
 
 

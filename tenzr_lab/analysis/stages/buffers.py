@@ -16,8 +16,8 @@ from tenzr_lab import memos
 from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.compat import assignment
 from tenzr_lab.compat.assignment import Allocation, Placed
+from tenzr_lab.compilers.executable import Compiled
 from tenzr_lab.compilers.files import DumpFiles
-from tenzr_lab.compilers.protocol import Compiled
 
 _WHOLE = -1
 _HELD_ONLY = -2  # The key for the operands of an asynchronous op, which stay alive but are not in its result.

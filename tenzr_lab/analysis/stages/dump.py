@@ -9,7 +9,7 @@ from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, recompiling
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.files import DumpFiles
-from tenzr_lab.compilers.protocol import CompilerChoice
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Sites
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tenzr_lab.compat.assignment import HOST_SPACE
 from tenzr_lab.compat.sources import is_user_file
-from tenzr_lab.compilers.protocol import Executable
-from tenzr_lab.introspect.objects import collector_paused
+from tenzr_lab.compilers.executable import Executable
+from tenzr_lab.introspect.collector import collector_paused
 from tenzr_lab.program.sites import Location, op_index
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*)?\{$")

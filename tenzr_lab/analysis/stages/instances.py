@@ -19,8 +19,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from tenzr_lab.compat import arrays, bodies, profiling, sources
-from tenzr_lab.compat.bodies import NameStack
+from tenzr_lab.compat import arrays, bodies, sources
+from tenzr_lab.compat.sources import NameStack
 from tenzr_lab.introspect import bytecode, names
 from tenzr_lab.program.ir import Atom, Constant, Op, Value
 from tenzr_lab.program.source import Source
@@ -210,7 +210,10 @@ class Graph:
 
     def _stack(self, op: Op, outer: Placed | None) -> Stack:
         if (key := (outer and outer.stack, op.traceback)) not in self._stacks:
-            frames = (*(outer.stack.frames if outer else ()), *profiling.frames(op.traceback, inside_trace=bool(outer)))
+            frames = (
+                *(outer.stack.frames if outer else ()),
+                *sources.outside_frames(op.traceback, inside_trace=bool(outer)),
+            )
             if frames not in self._stacks:
                 modules = _modules(frames)
                 sites = [
@@ -302,7 +305,7 @@ def _modules(frames: Frames) -> list[_Module]:
                 found.append(_Module(index, kind, held[1] if held and is_direct else "", set()))
             found[-1].members.update(_members(code))
             caller = code.co_name
-        line, column = profiling.position(code, offset)
+        line, column = sources.position(code, offset)
         call = linecache.getline(code.co_filename, line).encode()[max(column, 0) :].decode(errors="ignore")
     return found
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from tenzr_lab.analysis.stages import hlo, instances
 from tenzr_lab.analysis.stages.instances import MAX_NEIGHBOURS, Node, Placed, shared_length
-from tenzr_lab.compat import profiling, sources
-from tenzr_lab.compat.bodies import NameStack
+from tenzr_lab.compat import sources
+from tenzr_lab.compat.sources import NameStack
 from tenzr_lab.program.ir import Op, Value
 from tenzr_lab.program.sites import Location, Locator
 from tenzr_lab.program.source import Source, place
@@ -342,4 +342,4 @@ def _library_line(frames: instances.Frames) -> str:
     # Equinox makes all of diffrax's loops on one line, which would not tell them apart.
     outside_equinox = [frame for frame in installed if not _EQUINOX_INTERNAL.search(frame[0].co_filename)]
     code, offset = (outside_equinox or installed)[-1]
-    return f"{code.co_filename.rpartition('-packages' + os.sep)[2]}:{profiling.position(code, offset)[0]}"
+    return f"{code.co_filename.rpartition('-packages' + os.sep)[2]}:{sources.position(code, offset)[0]}"

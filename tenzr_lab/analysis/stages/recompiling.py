@@ -16,8 +16,9 @@ from tenzr_lab.analysis.part import Part
 from tenzr_lab.cache import borrowing
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.compilers import waiting
+from tenzr_lab.compilers.executable import CappedForm, Compiled, Executable
+from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.compilers.pjrt import Xla
-from tenzr_lab.compilers.protocol import CappedForm, Compiled, CompilerChoice, Executable
 from tenzr_lab.program.endless import CappedProgram
 from tenzr_lab.program.program import Program
 from tenzr_lab.timing import isolation

@@ -9,7 +9,7 @@ from typing import Any
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, listing
 from tenzr_lab.compat import arrays
-from tenzr_lab.compilers.protocol import Executable
+from tenzr_lab.compilers.executable import Executable
 from tenzr_lab.program import text
 from tenzr_lab.program.ir import Value
 from tenzr_lab.program.program import Program

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tenzr_lab.analysis.stages.diffs import DiffLine
 from tenzr_lab.analysis.summaries import compare, redaction, totals
 from tenzr_lab.analysis.summaries.summary import LineTime, Summary
 from tenzr_lab.analysis.summaries.totals import Figures
@@ -57,15 +58,15 @@ def is_one_machine(old: Side, new: Side) -> bool:
     return old.figures.environment.machine == new.figures.environment.machine
 
 
-def of_listings(stage: str, old: Side, new: Side) -> list[compare.DiffLine]:
+def of_listings(stage: str, old: Side, new: Side) -> list[DiffLine]:
     """The lines that differ, part by part. If the sides differ in their number of parts, only the main parts'."""
     if has_baseline(old, new):
         return []
     olds, news = ([part.program for part in side.figures.parts] for side in (old, new))
-    lines: list[compare.DiffLine] = []
+    lines: list[DiffLine] = []
     for before, after in zip(olds, news, strict=True) if len(olds) == len(news) else [(old.program, new.program)]:
         found = compare.of_programs(stage, before, after) if before.listings and after.listings else []
-        lines += [compare.DiffLine("skipped", None, None), *found] if lines and found else found
+        lines += [DiffLine("skipped", None, None), *found] if lines and found else found
     return lines
 
 

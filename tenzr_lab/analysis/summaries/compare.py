@@ -6,14 +6,6 @@ from collections.abc import Mapping, Sequence
 from tenzr_lab.analysis.stages import diffs, listing
 from tenzr_lab.analysis.summaries.summary import Summary
 
-# isort: split
-from tenzr_lab.analysis.explorer.passes import Pass as Pass  # MOVED
-from tenzr_lab.analysis.explorer.passes import compiler_passes as compiler_passes  # MOVED
-from tenzr_lab.analysis.stages.diffs import DiffLine as DiffLine  # MOVED
-from tenzr_lab.analysis.stages.diffs import near_changes as near_changes  # MOVED
-from tenzr_lab.analysis.stages.diffs import of_sources as of_sources  # MOVED
-from tenzr_lab.analysis.stages.diffs import unified as unified  # MOVED
-
 
 def of_programs(stage: str, old: Summary, new: Summary) -> list[diffs.DiffLine]:
     """The differences between two programs at one stage. Renaming a variable makes no difference."""

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from tenzr_lab.analysis.costs.counts import Counts
-from tenzr_lab.analysis.costs.memory import Peak, peak_as_it_ran, ran_as_compiled
+from tenzr_lab.analysis.costs.eager_peak import peak_as_it_ran, ran_as_compiled
+from tenzr_lab.analysis.costs.live import Peak
 from tenzr_lab.analysis.part import Part
 
 _SAME_SHARE, _SAME_BYTES = 0.05, 100_000  # Two peaks that differ by less than either count as one.

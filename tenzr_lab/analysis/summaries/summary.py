@@ -17,7 +17,7 @@ from typing import Annotated
 import jax
 import msgspec
 
-from tenzr_lab.analysis.costs import work
+from tenzr_lab.analysis.costs import kernel_work
 from tenzr_lab.analysis.costs.counts import counts
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages import hlo, listing, sharding, source
@@ -193,9 +193,9 @@ def _by_line(part: Part) -> tuple[LineFigures, ...]:
             lines = {step.name: [origin.source for origin in origins.of(step)] for step in steps or [kernel]}
             fused = [line for found in lines.values() for line in found]
             share("kernels", len({(line.file, line.line) for line in fused if line}), fused)
-            share("traffic_bytes", work.of_kernel(module, kernel).bytes * runs, fused)
+            share("traffic_bytes", kernel_work.of_kernel(module, kernel).bytes * runs, fused)
             for step in steps or [kernel]:
-                share("flops", work.flops_of(module, step) * runs, lines[step.name])
+                share("flops", kernel_work.flops_of(module, step) * runs, lines[step.name])
         for collective in sharding.collectives(part.program, part.executable):
             share("collectives", 1, [collective.source])
     if (memory := part.results.get("memory")) is not None:
