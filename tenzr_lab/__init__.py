@@ -20,12 +20,11 @@ from tenzr_lab.errors import (
 from tenzr_lab.version import VERSION as _VERSION
 
 if _typing.TYPE_CHECKING:
-    from tenzr_lab.api.compilers import info, install_targets
     from tenzr_lab.api.diff import diff
+    from tenzr_lab.api.environment import info, install_targets, machine
     from tenzr_lab.api.functions import compile, explore, trace
     from tenzr_lab.api.jit import jit
     from tenzr_lab.api.load import load
-    from tenzr_lab.api.machine import machine
     from tenzr_lab.api.record import record
     from tenzr_lab.api.report import Report, last
     from tenzr_lab.api.sweep import plot, sweep
@@ -48,13 +47,13 @@ _HOMES = {
     "compile": "api.functions",
     "explore": "api.functions",
     "trace": "api.functions",
-    "info": "api.compilers",
-    "install_targets": "api.compilers",
+    "info": "api.environment",
+    "install_targets": "api.environment",
     "jit": "api.jit",
     "load": "api.load",
     "check": "testing.exercises",
     "expect": "testing.budgets",
-    "machine": "api.machine",
+    "machine": "api.environment",
     "record": "api.record",
     "Report": "api.report",
     "last": "api.report",

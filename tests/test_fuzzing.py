@@ -13,7 +13,7 @@ from IPython.core.error import UsageError
 import tenzr_lab as tz
 from tenzr_lab.analysis.explorer import fusion, graph
 from tenzr_lab.analysis.stages import hlo, listing
-from tenzr_lab.cache import fileformat
+from tenzr_lab.cache import disk
 from tenzr_lab.notebook import flags
 from tenzr_lab.pipeline import grid
 from tenzr_lab.program.sites import Locator
@@ -96,14 +96,14 @@ def test_the_hlo_reader_and_all_that_uses_it_take_any_text():
 
 @pytest.mark.parametrize("with_a_right_checksum", [False, True])
 def test_the_disk_format(with_a_right_checksum):
-    whole = fileformat.encode({"name": "n", "sites": [[1, "a"]]}, [b"text", b"", b"\xff" * 20])
+    whole = disk.encode({"name": "n", "sites": [[1, "a"]]}, [b"text", b"", b"\xff" * 20])
 
     def decode(data):
         if with_a_right_checksum:
             data = data[:12] + hashlib.sha256(data[44:]).digest() + data[44:]
-        header, blobs = fileformat.decode(data)
+        header, blobs = disk.decode(data)
         assert isinstance(header, dict) and all(isinstance(blob, bytes) for blob in blobs)
         assert with_a_right_checksum or data == whole
 
     pieces = [b"\0", b"\xff" * 8, b"[" * 2000, b"\x01"]
-    assert outcomes(decode, mutants([whole], 3000, pieces), fileformat.Damaged)[1] > 1000
+    assert outcomes(decode, mutants([whole], 3000, pieces), disk.Damaged)[1] > 1000

@@ -8,7 +8,7 @@ from typing import Any
 
 from tenzr_lab import compilers, memos, notes, units
 from tenzr_lab.advice import precision, prospects, reporting, shortening
-from tenzr_lab.advice.contender import Contender
+from tenzr_lab.advice.checking import Contender
 from tenzr_lab.advice.guard import OutOfBudget, stopping_at
 from tenzr_lab.advice.notes import CANNOT_TUNE, STOPPED, Advised, Tried
 from tenzr_lab.advice.patch import Patch

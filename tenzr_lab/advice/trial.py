@@ -1,24 +1,28 @@
 """The one trial for every rule: run the edited text as the user would, check what it leaves, and measure it."""
 
+import collections
 import dataclasses
 import functools
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from tenzr_lab import units
-from tenzr_lab.advice import peaks, results, verdicts
-from tenzr_lab.advice.checking import Checker
-from tenzr_lab.advice.contender import Contender
+from tenzr_lab.advice import results, verdicts
+from tenzr_lab.advice.checking import Checker, Contender
 from tenzr_lab.advice.guard import CompiledCall, Guard, OutOfBudget, capping_loops
 from tenzr_lab.advice.proposal import Aim
 from tenzr_lab.advice.results import Differs
 from tenzr_lab.advice.runner import Start, place_of
 from tenzr_lab.advice.verdicts import LEAST_SAVING, NOTABLE_COST, Bar, Figures, Outcome, Verdict
 from tenzr_lab.advice.versions import Version
+from tenzr_lab.compat import arrays, settings
+from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.job import CompilerChoice
-from tenzr_lab.errors import StoppedShort, first_line
+from tenzr_lab.errors import StoppedShort, TenzrError, first_line
+from tenzr_lab.program.program import Program
 from tenzr_lab.timing import interval
 from tenzr_lab.timing.measure import measure
 
@@ -28,6 +32,7 @@ _MOST_TIMINGS = 3  # A noisy timing is repeated, each time for twice as long.
 _MOST_SLOWING = 3.0  # A change that saves memory or compile time is not advised if it slows the run by more.
 _PATIENCE, _LEAST_PATIENCE = 10, 15.0  # A change's first run may take this many times the original's, or these seconds.
 _OPS_OF_A_MODEL = 200  # A larger call compiles for so long that it pays to start early.
+_CALLS_COMPILED = 3  # Each costs a compile, so only the calls with the largest arrays are looked at.
 
 
 class Trials:
@@ -88,7 +93,7 @@ class Trials:
         def compile_early(call: CompiledCall) -> None:
             """Let the card's compiler work while JAX compiles the call for this machine."""
             if call.program.op_count > _OPS_OF_A_MODEL:
-                peaks.footprint(call, self.choice)
+                footprint(call, self.choice)
 
         original = None if version is self._version else self.original.guard
         guard = Guard(min(self._deadline, time.perf_counter() + self._patience), original)
@@ -112,7 +117,7 @@ class Trials:
             if self.seconds_left < 0 or (known is None and self.seconds_left < best.seconds):
                 raise OutOfBudget
             if "memory" in aims:
-                peaks.start_compiling(best.guard, self.choice)
+                start_compiling(best.guard, self.choice)
             try:
                 new = self.first_run(version)
             except StoppedShort:
@@ -124,7 +129,7 @@ class Trials:
             except Exception as error:  # noqa: BLE001 (the edit is a guess about the user's code)
                 return Verdict("does not fit", f"{type(error).__name__}: {first_line(error)}"), None
             if "memory" in aims:
-                peaks.start_compiling(new.guard, self.choice)
+                start_compiling(new.guard, self.choice)
             comparison = self._checker.compare(new)
             verdict = known or self.judged(new, aims)
             if verdict.outcome != "pays":
@@ -158,8 +163,8 @@ class Trials:
         old, is_here = self.best, self.choice.compiler.platform is None
         found: dict[Aim, Figures] = {"compile": Figures.exact(old.compile_seconds, new.compile_seconds)}
         if "memory" in aims:
-            found["memory"] = Figures.exact(*(peaks.of_run(c.guard, self.choice, self._deadline) for c in (old, new)))
-        elif not peaks.large_calls(old.guard) and not peaks.large_calls(new.guard):
+            found["memory"] = Figures.exact(*(peak_of_run(c.guard, self.choice, self._deadline) for c in (old, new)))
+        elif not large_calls(old.guard) and not large_calls(new.guard):
             found["memory"] = Figures.exact(old.guard.peak, new.guard.peak)
         gains_otherwise = any(aim != "time" and self._bar.is_cleared(aim, found[aim]) for aim in aims)
         if ("time" in aims or gains_otherwise) and (is_here or "memory" not in aims):
@@ -222,3 +227,46 @@ def _timed(old: Contender, new: Contender) -> Figures:
     assert old.timing is not None and new.timing is not None
     before, after = (interval.of_time(side.median, side.iqr, side.runs) for side in (old.timing, new.timing))
     return Figures(before.value, after.value, before / after)
+
+
+def peak_of_run(guard: Guard, choice: CompilerChoice, deadline: float) -> float:
+    """The peak, in bytes, of the run that a guard has watched."""
+    footprints = [(footprint(call, choice), call) for call in large_calls(guard)]
+    if not all(waiting.wait_for(future, deadline, 0.0) for future, _ in footprints):
+        raise OutOfBudget
+    try:
+        return max([guard.peak, *(future.result() + call.others_held for future, call in footprints)])
+    except TenzrError as error:
+        raise StoppedShort(f"it does not compile: {first_line(error)}") from None
+
+
+def start_compiling(guard: Guard, choice: CompilerChoice) -> None:
+    """Start the compiles that `of_run` will wait for."""
+    for call in large_calls(guard):
+        footprint(call, choice)
+
+
+def large_calls(guard: Guard) -> list[CompiledCall]:
+    """The calls that may hold much memory of which only the compiler knows."""
+    least = LEAST_SAVING["memory"] / 100
+    calls = [call for call in guard.calls.values() if call.program.op_count > 1 and call.largest > least]
+    return sorted(calls, key=lambda call: -call.largest)[:_CALLS_COMPILED]
+
+
+def footprint(call: CompiledCall, choice: CompilerChoice) -> Future[float]:
+    """The bytes that one call needs. A compile cannot be stopped, so it runs on a thread that can be left behind."""
+    if call.footprint is None:
+        call.footprint = waiting.in_background(functools.partial(_bytes_needed, call.program, choice))
+    return call.footprint
+
+
+def _bytes_needed(program: Program, choice: CompilerChoice) -> float:
+    with settings.without_recording(), settings.applied(program.settings):
+        compiled = choice.compile(program)[1]
+    if compiled.working_memory is None or compiled.shardings is not None:
+        raise StoppedShort("the compiler does not say how much memory the code takes on one device")
+    # A donated input shares the buffer of an output of its type.
+    donated = collections.Counter(program.inputs[index].aval for index in program.convention.donated)
+    shared = donated & collections.Counter(value.aval for value in program.outputs)
+    inputs = sum(value.nbytes for value in program.inputs) - sum(map(arrays.nbytes, shared.elements()))
+    return compiled.working_memory + inputs

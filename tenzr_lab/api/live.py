@@ -96,8 +96,8 @@ class LiveContents:
         return self._last_page[1]
 
     def file(self, *, is_brief: bool = False) -> File:
-        from tenzr_lab.api import saving
+        from tenzr_lab.api import saved
 
         found = self.findings()
         pages = [] if is_brief else [each.page(waits=True) for each in (self, *self.parts())]
-        return saving.of_findings(found, pages)
+        return saved.of_findings(found, pages)

@@ -5,15 +5,18 @@ Whatever goes wrong here costs a recompile and one warning, and never raises.
 
 import contextlib
 import dataclasses
+import hashlib
+import itertools
+import json
 import os
+import struct
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tenzr_lab.cache import conditions
-from tenzr_lab.cache.fileformat import Contents, Damaged, decode, encode
 from tenzr_lab.cache.folder import Folder
 from tenzr_lab.compat import serialise
 from tenzr_lab.compilers.executable import Compiled
@@ -24,8 +27,51 @@ from tenzr_lab.program.program import Program
 from tenzr_lab.program.sites import Sites
 from tenzr_lab.units import count
 
+VERSION = 1
+_MAGIC = b"TENZRXC\n"
+_PREFIX = struct.Struct("<8sI32s")
+_LENGTH = struct.Struct("<Q")
+
+Contents = tuple[dict[str, Any], list[bytes]]
+"""A file's JSON header, and its other parts."""
 OFF = "off"
 STORED = "stored"
+
+
+class Damaged(Exception):
+    """The bytes are not a whole, unchanged file of this format. The message says how."""
+
+
+def encode(header: dict[str, Any], blobs: Sequence[bytes]) -> bytes:
+    parts = (json.dumps(header).encode(), *blobs)
+    body = b"".join(itertools.chain.from_iterable((_LENGTH.pack(len(part)), part) for part in parts))
+    return _PREFIX.pack(_MAGIC, VERSION, hashlib.sha256(body).digest()) + body
+
+
+def decode(data: bytes) -> Contents:
+    """The header and the other parts of a file. It raises `Damaged`, and nothing else, whatever the bytes are."""
+    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+        raise Damaged("it is not a tenzr-lab cache file")
+    _, version, checksum = _PREFIX.unpack_from(data)
+    if version != VERSION:
+        raise Damaged(f"it has format version {version}, and this release reads version {VERSION}")
+    body = memoryview(data)[_PREFIX.size :]
+    if hashlib.sha256(body).digest() != checksum:
+        raise Damaged("its checksum is wrong")
+    parts = []
+    while body:
+        end = _LENGTH.size + int.from_bytes(body[: _LENGTH.size], "little")
+        if end > len(body):
+            raise Damaged("a part runs past its end")
+        parts.append(bytes(body[_LENGTH.size : end]))
+        body = body[end:]
+    try:
+        header = json.loads(parts[0])
+    except (IndexError, ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise Damaged("its header is not a JSON object")
+    return header, parts[1:]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,19 @@
-"""From what a recorder saw to a `Record`: choosing the outputs, and naming them and the inputs."""
+"""Turning what a recorder saw into a `Record`: its outputs and their names, and notes on the other variables."""
 
+import ast
 import dataclasses
 import functools
 import gc
 import re
+import textwrap
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from tenzr_lab import notes
-from tenzr_lab.capture import broadcasts, leftovers, lifetimes
+from tenzr_lab.capture import broadcasts, lifetimes
 from tenzr_lab.capture.building import BuiltTape
 from tenzr_lab.capture.inputs import Input
 from tenzr_lab.capture.liveness import Result, watching_the_collector
@@ -19,10 +22,12 @@ from tenzr_lab.capture.parts import FoldedLoop, RecordedPart
 from tenzr_lab.capture.record import Record, Replay, Stretch
 from tenzr_lab.capture.recorder import Recorder
 from tenzr_lab.capture.tape import Tape
-from tenzr_lab.compat import arrays, sources
+from tenzr_lab.compat import arrays, dispatch, observing, sources
 from tenzr_lab.compat.describe import describe_settings
-from tenzr_lab.introspect import bytecode
+from tenzr_lab.introspect import bytecode, objects
 from tenzr_lab.introspect.names import Names, every_variable, mentioned
+from tenzr_lab.introspect.objects import Named
+from tenzr_lab.notes import Note, Wording
 from tenzr_lab.program.ir import Value, needed_for
 from tenzr_lab.program.program import Program, assemble
 from tenzr_lab.program.source import Source, innermost, line_in
@@ -30,6 +35,21 @@ from tenzr_lab.program.text import distinct
 
 _Outputs = list[tuple[Result, str | None]]
 """Results with their names, in the order in which they were computed, so that a new name cannot change the key."""
+_TRACER_LEFT = Wording(
+    "effect",
+    "a tracer was left in {names:list}. It was stored while JAX traced a function, so it is not an array, later calls "
+    "do not update it, and using it will fail; return the value instead",
+)
+_MADE_ELSEWHERE = Wording(
+    "unrecorded",
+    "another thread or async task computed {names:list}, and that work is not recorded; do it in the cell to see it",
+    leaves_work_out=True,
+)
+_ONLY_DEFINED = Wording(
+    "definition",
+    "the cell defines {names:list}, and a function has no program until it is called. To see one, call it in a "
+    "%%tenzr cell, or run {line}{own}",
+)
 
 
 def finish(
@@ -44,8 +64,8 @@ def finish(
         value: The value of the code's last expression.
     """
     kept = Names().learn(mentioned(text, namespace))
-    remarks = [*recorder.parts.notes, *recorder.pitfalls.notes(), *leftovers.tracers(kept)]
-    remarks += leftovers.made_elsewhere(_unexplained(recorder, kept), recorder.root)
+    remarks = [*recorder.parts.notes, *recorder.pitfalls.notes(), *notes_on_tracers(kept)]
+    remarks += notes_on_other_threads(_unexplained(recorder, kept), recorder.root)
     if recorder.failure is not None:
         return Record(None, [recorder.failure, *remarks])
     parts, loops, start = recorder.parts.all, recorder.parts.loops, time.perf_counter()
@@ -65,7 +85,7 @@ def finish(
             )
     if not records:
         is_idle = not remarks and not any(part.tape.entries for part in parts)
-        return Record(None, leftovers.definitions(text, namespace) if is_idle else remarks)
+        return Record(None, notes_on_definitions(text, namespace) if is_idle else remarks)
     assigned_later: set[str] = set()
     for part, record in reversed(records.items()):
         assert record.program is not None
@@ -264,3 +284,51 @@ def _input_names(inputs: Sequence[Input], kept: Names, namespace: Mapping[str, A
     if any(array is not None and kept.of(array) is None for array in late.values()):
         kept.learn(every_variable(namespace))
     return [item.name or kept.of(late.get(item)) or by_line(innermost(item.stack)) for item in inputs]
+
+
+def notes_on_tracers(variables: Names) -> list[Note]:
+    """The note on the tracers that the code's variables lead to."""
+    if not variables.tracers or observing.under_transformation():
+        return []
+    return [_TRACER_LEFT.at(None, names=list(variables.tracers.values()))]
+
+
+def notes_on_other_threads(new: Iterable[Named], root: CodeType | None) -> list[Note]:
+    """The note on any of the code's new arrays that another thread or async task computed."""
+    found = [
+        name for name, array in new if arrays.is_device_array(array) and sources.is_computed_elsewhere(array, root)
+    ]
+    return [_MADE_ELSEWHERE.at(None, names=list(dict.fromkeys(found)))] if found else []
+
+
+def notes_on_definitions(text: str, namespace: Mapping[str, Any]) -> list[Note]:
+    """For code that ran no array operation, the note on the functions that it defined."""
+    try:
+        statements = ast.parse(textwrap.dedent(text)).body
+    except (SyntaxError, ValueError):  # A block's source may be missing, or not the whole of a statement.
+        return []
+    defined = {
+        name: (statement.lineno, code)
+        for statement in statements
+        for name in _names_bound(statement)
+        if callable(value := namespace.get(name)) and (code := objects.user_code(value)) is not None
+    }
+    if not defined:
+        return []
+    # Prefer a jitted function, and then the last one, which tends to call the others.
+    name = max(reversed(defined), key=lambda name: dispatch.keeps_its_trace(namespace[name]))
+    (line, code), value = defined[name], namespace[name]
+    function = next((f for f in objects.unwrapped(value) if getattr(f, "__code__", None) is code), None)
+    parameters = code.co_varnames[: code.co_argcount - len(getattr(function, "__defaults__", None) or ())]
+    missing = [parameter for parameter in parameters if parameter not in namespace]
+    own = f" with your own {', '.join(missing)}" if missing else ""
+    start = "tz" if "tz" in namespace else "import tenzr_lab as tz; tz"
+    explore = f"{start}.explore({', '.join((name, *parameters))})"
+    return [_ONLY_DEFINED.at(line, names=list(defined), line=explore, own=own)]
+
+
+def _names_bound(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.FunctionDef):
+        return [statement.name]
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]

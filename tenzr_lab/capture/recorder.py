@@ -8,11 +8,10 @@ from typing import Any
 
 from tenzr_lab import notes
 from tenzr_lab.capture import building
-from tenzr_lab.capture.folding import Iteration, Visit
 from tenzr_lab.capture.kinds import CallKind, kind_of
 from tenzr_lab.capture.liveness import watching_the_collector
 from tenzr_lab.capture.loops import FOLD_FROM, Loop
-from tenzr_lab.capture.parts import MAX_PARTS, CellSection, FoldedLoop, Parts, ScriptParts
+from tenzr_lab.capture.parts import MAX_PARTS, CellSection, FoldedLoop, Iteration, Parts, ScriptParts, Visit
 from tenzr_lab.capture.pitfalls import Pitfalls, StaleCheck
 from tenzr_lab.capture.tape import Tape
 from tenzr_lab.compat import arrays, dispatch, monitoring, observing, sources

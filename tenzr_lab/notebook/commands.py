@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
-from tenzr_lab.api.compilers import availabilities, describe_targets, install_targets
 from tenzr_lab.api.diff import diff
+from tenzr_lab.api.environment import availabilities, describe_targets, install_targets
 from tenzr_lab.api.report import Report, findings_of
 from tenzr_lab.cache.cache import remove_files
 from tenzr_lab.errors import TenzrError

@@ -8,22 +8,29 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 from tenzr_lab.analysis.costs import account, samples, stopwatches, waits
 from tenzr_lab.analysis.costs.account import EARLIER_WORK, RECORDER, SLOW_SECONDS, Account, AccountRow, Key, PhaseSpan
+from tenzr_lab.analysis.costs.samples import SeenLoop
 from tenzr_lab.capture import lifetimes
+from tenzr_lab.capture.loops import Loop, jitted_functions
+from tenzr_lab.capture.parts import CellSection, FoldedLoop
 from tenzr_lab.capture.record import Record
-from tenzr_lab.compat import activity, arrays, monitoring, settings
+from tenzr_lab.capture.recorder import Recorder
+from tenzr_lab.compat import activity, arrays, jaxprs, monitoring, settings, sources
+from tenzr_lab.compat.jaxprs import Call
 from tenzr_lab.findings import Findings, Outcome
 from tenzr_lab.introspect import collector, sampling
+from tenzr_lab.introspect.names import Names
 from tenzr_lab.notes import Note, attempt
-from tenzr_lab.pipeline.call_log import CallLog
-from tenzr_lab.pipeline.device_queue import DeviceQueue
+from tenzr_lab.pipeline.call_log import CallLog, DeviceQueue
+from tenzr_lab.pipeline.options import Options
 from tenzr_lab.pipeline.sample_log import SampleLog
 from tenzr_lab.program.builder import body_of
+from tenzr_lab.recompiles.monitor import CompileMonitor
 
 _MAX_NEWEST = 64  # The device runs calls in order, so only the newest arrays can be unfinished.
 _LEAST_ELEMENTS = 100  # Smaller arrays, such as those in a long list of losses, do not fill the memory.
@@ -165,3 +172,81 @@ def of_function(findings: Findings, record: Record, name: str, line: int | None,
     program = record.program
     slow = [account.origins(name, program.ops)] if seconds >= SLOW_SECONDS and program is not None else []
     return Account(entries, start + seconds, slow, "Preparing the function").extended(perf_counter())
+
+
+class MeteredRecorder(Recorder):
+    """Each of `other_holders` returns the copies of arrays that another observer holds."""
+
+    def __init__(
+        self,
+        known: Names,
+        file: str,
+        options: Options,
+        meter: Meter,
+        compiles: CompileMonitor,
+        other_holders: Sequence[HeldArrays],
+        *,
+        keeps_dropped: bool,
+        is_script: bool,
+    ) -> None:
+        super().__init__(
+            known,
+            file,
+            options.max_ops,
+            check_stale=compiles.stale_note,
+            remembers=True,
+            for_numerics="numerics" in options.show,
+            keeps_dropped=keeps_dropped,
+            is_script=is_script,
+        )
+        self._meter, self._log, self._donations = meter, meter.log, compiles.donations
+        self._other_holders = other_holders
+        self._seen: dict[FoldedLoop, SeenLoop] = {}
+
+    def held_if_partial(self) -> Iterable[Any] | None:
+        """The arrays that the observers hold; or None, as long as the tapes have every call."""
+        tapes = [part.tape for part in (*self.parts.all, self._section, self._iteration) if part is not None]
+        if all(tape.partial is None for tape in tapes):
+            return None
+        others = (array for held in self._other_holders for array in held() or ())
+        return [*others, *(array for tape in tapes for array in lifetimes.held_for(tape))]
+
+    def starting(self, call: Call, args: Sequence[Any]) -> None:
+        since = perf_counter()
+        super().starting(call, args)
+        try:
+            if jaxprs.donates(call):
+                self._donations.add(call, args, sources.stack_traceback())
+            if self.running_call is not None:
+                self._log.starting(call, self.running_call[1], args, self.stack, since)
+        except Exception:  # noqa: BLE001 (the user's code is on the stack, and the samples then cover this call)
+            pass
+
+    def executed(self, call: Call, args: Sequence[Any], results: Sequence[Any]) -> None:
+        since = perf_counter()
+        try:
+            log = self._log.returned(call, args, results, since)
+        except Exception:  # noqa: BLE001 (as above)
+            log = None
+        super().executed(call, args, results)
+        if log:
+            log[-1] = perf_counter()
+
+    def raised(self) -> None:
+        super().raised()
+        self._log.raised()
+
+    def _step_aside(self, section: CellSection, part: FoldedLoop, loop: Loop, names: Names, operands: int) -> None:
+        if part not in self._seen:  # Once the loop is watched, its frame's variables must not be read.
+            frame = next(frame for frame in self._frames() if frame.f_code is loop.code)
+            self._log.read()
+            count = len(section.marks) - 1 - loop.first  # The last mark's call is yet to run.
+            self._seen[part] = SeenLoop(self._log.calls[-count:], loop.finished, jitted_functions(frame, loop.span))
+        super()._step_aside(section, part, loop, names, operands)
+        if self._visit is not None and self._visit.watch is not None:
+            self._meter.samples.folded(self._seen[part], self._visit.watch)
+
+    def _watch_ended(self, has_left: bool) -> None:
+        super()._watch_ended(has_left)
+        with contextlib.suppress(Exception):  # The user's code is on the stack.
+            self._meter.unfolded(self.held_if_partial)

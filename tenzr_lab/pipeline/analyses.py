@@ -83,7 +83,9 @@ def _timings(found: Findings) -> Sequence[Row] | None:
 _NOT_REPEATED = "the call was not repeated, and its own run did not give this; --budget and --show numerics allow more"
 _OF_STAGES = functools.partial(Analysis, is_linked=True, is_static=True)
 TABLE: tuple[Analysis | Reading, ...] = (
-    Analysis("source", "Source", "program", "analysis.stages.source:blocks", "views.explorer:source", is_linked=True),
+    Analysis(
+        "source", "Source", "program", "analysis.stages.listing:source_blocks", "views.explorer:source", is_linked=True
+    ),
     _OF_STAGES("program", "Program", "program", "analysis.stages.listing:program_listing", "views.explorer:listing"),
     _OF_STAGES("graph", "Graph", "program", "analysis.explorer.graph:graphs", "views.graph:content"),
     _OF_STAGES(

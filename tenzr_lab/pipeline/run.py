@@ -24,7 +24,7 @@ from tenzr_lab.introspect import collector, names
 from tenzr_lab.limits import Limits
 from tenzr_lab.notes import Note, attempt
 from tenzr_lab.pipeline import accounting, advising, analyses, calls, edits, parts
-from tenzr_lab.pipeline.metered import MeteredRecorder
+from tenzr_lab.pipeline.accounting import MeteredRecorder
 from tenzr_lab.pipeline.options import Options
 from tenzr_lab.pipeline.session import Session
 from tenzr_lab.pipeline.subject import Subject, origin_of, title_of

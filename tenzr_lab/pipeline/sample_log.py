@@ -10,8 +10,7 @@ from tenzr_lab.analysis.costs.stopwatches import Moment
 from tenzr_lab.capture.turns import TurnCounter
 from tenzr_lab.introspect import sampling
 from tenzr_lab.pipeline import stacks
-from tenzr_lab.pipeline.call_log import CallLog
-from tenzr_lab.pipeline.device_queue import CallOrigin, DeviceQueue
+from tenzr_lab.pipeline.call_log import CallLog, CallOrigin, DeviceQueue
 
 _NEAR = 0.02  # JAX's slow path, within this many seconds of an observed call, was taken for the recorder's sake.
 _WAITS = ("block_until_ready", "asarray", "array", "asanyarray")  # These wait in C++, and leave no frame.

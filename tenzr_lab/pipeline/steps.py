@@ -27,7 +27,7 @@ from tenzr_lab.pipeline.session import Session
 from tenzr_lab.pipeline.subject import Subject
 from tenzr_lab.pipeline.timing_tasks import CheckedExecutable
 from tenzr_lab.program.ir import first_line_of
-from tenzr_lab.recompiles import churn
+from tenzr_lab.recompiles import findings
 
 _RECENT_ENTRIES = 5
 _SEE_OTHER_NOTE = "the program cannot be run again, as another note says"
@@ -175,8 +175,8 @@ class Steps:
         if part.cache.lookup.hit:
             return []
         new = outline_of(session.cache, part.cache.key) or outline(part.program, "", {})
-        runs = session.misses[subject.text] = [*earlier, new][-churn.CHURN_FROM :]
-        return churn.churn_notes(runs, part.program, part.file)
+        runs = session.misses[subject.text] = [*earlier, new][-findings.CHURN_FROM :]
+        return findings.churn_notes(runs, part.program, part.file)
 
 
 def examine(session: Session, record: Record, subject: Subject, options: Options, begun: Findings) -> Outcome:

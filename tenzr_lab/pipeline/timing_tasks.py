@@ -13,7 +13,7 @@ from tenzr_lab.limits import Limits
 from tenzr_lab.pipeline import variants
 from tenzr_lab.program.ir import Step
 from tenzr_lab.program.program import Program
-from tenzr_lab.timing import donation, unjitted
+from tenzr_lab.timing import donation, replay
 from tenzr_lab.timing.measure import (
     Task,
     wait,
@@ -83,7 +83,7 @@ def op_by_op_task(checked: CheckedExecutable, budget: float, limits: Limits) -> 
     if not has_op_by_op(checked) or checked.first_seconds > budget / 4:
         return None
     seconds, memory = checked.executable.compile_seconds, 2 * checks.spare_memory(None, limits)
-    return unjitted.task(checked.program, checked.record.inputs, seconds, budget, memory)
+    return replay.unjitted_task(checked.program, checked.record.inputs, seconds, budget, memory)
 
 
 def has_op_by_op(checked: CheckedExecutable) -> bool:

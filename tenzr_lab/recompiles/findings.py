@@ -1,4 +1,4 @@
-"""The facts about JAX's compiles, and the notes that put them into words."""
+"""The facts about repeated compiles, JAX's and the workbench's, and the notes that put them into words."""
 
 import dataclasses
 import itertools
@@ -11,9 +11,11 @@ from typing import Any, Literal, NamedTuple
 import cachetools
 
 from tenzr_lab import notes
+from tenzr_lab.cache.outline import Outline
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.notes import Note
-from tenzr_lab.program.ir import type_text
+from tenzr_lab.program.ir import first_line_of, type_text
+from tenzr_lab.program.program import Program
 from tenzr_lab.program.source import innermost, line_in
 from tenzr_lab.units import listing
 
@@ -60,6 +62,7 @@ _FIXES: dict[Cause, str] = {
     "structure": "keep the arguments' structure the same from call to call",
     "setting": "keep JAX's settings and caches as they are between calls",
 }
+CHURN_FROM = 3  # Two misses in a row can be a first run and an edit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -293,3 +296,25 @@ def _recompile_note(total: Total, file: str | None) -> Note:
 def earlier_note(total: Total, line: int | None) -> Note:
     """The note for recompiles that this line made in an earlier run, which had no report."""
     return _EARLIER.at(line, **_recompile_note(total, None).fields)
+
+
+def churn_notes(runs: Sequence[Outline], program: Program, file: str) -> list[Note]:
+    """A note if a cell missed the workbench's cache on every run, because one shape or literal kept changing.
+
+    `runs` are the cell's latest runs, which all missed. The last is that of `program`.
+    """
+    if len(runs) < CHURN_FROM or len({tuple(op.name for op in run.ops) for run in runs}) > 1:
+        return []
+    for value, *inputs in zip(program.inputs, *(run.inputs for run in runs), strict=False):
+        if len(set(seen := [item.type.text for item in inputs])) == len(runs):
+            line = first_line_of([op for op in program.ops if value in op.inputs], file)
+            return [notes.INPUT_CHURNS.at(line, name=value.name, runs=len(runs), seen=seen)]
+    for index, ops in enumerate(zip(*(run.ops for run in runs), strict=True)):
+        line = line_in(program.ops[min(index, len(program.ops) - 1)].traceback, file)
+        for constants in zip(*(op.constants for op in ops), strict=False):
+            if len({fact.exact for fact in constants}) == len(runs):
+                seen = list(dict.fromkeys(fact.text for fact in constants))
+                return [notes.LITERAL_CHURNS.at(line, where=ops[-1].where, runs=len(runs), seen=seen)]
+        if len(set(seen := [op.result for op in ops])) == len(runs):
+            return [notes.RESULT_CHURNS.at(line, op=ops[-1].label, runs=len(runs), seen=seen)]
+    return []

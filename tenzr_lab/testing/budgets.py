@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tenzr_lab import files, units
 from tenzr_lab.analysis.summaries.totals import Figures
-from tenzr_lab.api import redacted, saved, saving
+from tenzr_lab.api import redacted, saved
 from tenzr_lab.api.load import load
 from tenzr_lab.api.report import Report, contents_of, last
 from tenzr_lab.pipeline import session
@@ -96,4 +96,4 @@ def _write(figures: Figures, path: Path) -> None:
         raise AssertionError(f"{path} was not written: {why}")
     # With their shares of the peak, so that a later failure can say which line's share grew.
     lines = [review.lines_of(part, with_peak=True) for part in figures.parts]
-    files.save(path, saved.encode(redacted.of_file(saving.baseline(figures, lines))))
+    files.save(path, saved.encode(redacted.of_file(saved.baseline(figures, lines))))

@@ -11,8 +11,7 @@ import jax
 
 from tenzr_lab import units
 from tenzr_lab.analysis.explorer.fusion import Fusion
-from tenzr_lab.analysis.stages.listing import Line, Listing
-from tenzr_lab.analysis.stages.source import SourceBlock
+from tenzr_lab.analysis.stages.listing import Line, Listing, SourceBlock
 from tenzr_lab.views import glossary
 from tenzr_lab.views.page import DIFF_KINDS, CodeLine, Content, Link, Links, Piece, Section, Table, label
 

@@ -10,7 +10,7 @@ from tenzr_lab import units
 from tenzr_lab.analysis.costs.hotspots import around
 from tenzr_lab.analysis.costs.live import INPUT, KINDS, LiveArray, Moment, Peak, alike
 from tenzr_lab.analysis.costs.memory import Memory
-from tenzr_lab.analysis.summaries import peaks
+from tenzr_lab.analysis.summaries import conclusions
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import render
 from tenzr_lab.views.page import Content, Links, Table
@@ -62,7 +62,7 @@ def _caption(memory: Memory) -> str:
     said = f"{_compiled(memory)}, one call reserves {units.size(peak.bytes)}{each}."
     if not peak.arrays:
         return f"{said} This compiler does not say which arrays that is for." if memory.is_asked_for else said
-    unused = peaks.unused_bytes(peak)
+    unused = conclusions.unused_bytes(peak)
     gaps = f"; even then, {units.size(unused)} lies unused between the arrays" if unused else ""
     said += f" It is fullest{_at(peak.source) or ' with these arrays'}{gaps}."
     if (inside := memory.in_library) is not None:

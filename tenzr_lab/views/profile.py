@@ -9,7 +9,7 @@ from typing import Any
 from tenzr_lab import units
 from tenzr_lab.analysis.costs.hotspots import GROUPS, NO_SCOPE, Cost, Hotspot, Loop, Profile, around, beat_the_limits
 from tenzr_lab.analysis.stages.origins import Origin
-from tenzr_lab.analysis.summaries import profiles
+from tenzr_lab.analysis.summaries import conclusions
 from tenzr_lab.program.source import place
 from tenzr_lab.timing.kernels import MIN_SAMPLES
 from tenzr_lab.views import render
@@ -114,11 +114,11 @@ def _causes(profile: Profile) -> Iterator[str]:
             f"The Pallas kernel ({lines}) is only interpreted: it ran as ordinary XLA ops, "
             "so its time says nothing about its speed on a GPU or TPU."
         )
-    if (tiny := profiles.tiny_launches(profile)) is not None:
+    if (tiny := conclusions.tiny_launches(profile)) is not None:
         launches, share = tiny
         yield (
             f"{share:.0%} of the time is about {units.significant(launches, 2)} launches of tiny kernels, each under "
-            f"{units.seconds(profiles.TINY_SECONDS, 1)}. "
+            f"{units.seconds(conclusions.TINY_SECONDS, 1)}. "
             "Take fewer rounds, or do more in each, as with vmap over a batch."
         )
 
@@ -134,7 +134,7 @@ def _caption(profile: Profile, lines: Sequence[Hotspot]) -> Iterator[str]:
             f"With only {units.count(profile.samples, 'sample')}, this order cannot be trusted; "
             f"give it --budget {math.ceil(profile.call_seconds * 8)}s or more."
         )
-    elif profiles.is_first_place_unclear(lines):
+    elif conclusions.is_first_place_unclear(lines):
         yield "The first two lines are too close to rank."
     if modules and profile.samples >= MIN_SAMPLES:
         yield f"The costliest module or scope is {modules[0].origin.scope}, with {modules[0].share:.0%} of its own."
@@ -150,7 +150,7 @@ def _caption(profile: Profile, lines: Sequence[Hotspot]) -> Iterator[str]:
         yield f"A call takes {call}{how}: {kernels}{gaps}."
         if profile.samples >= MIN_SAMPLES:
             yield f"Times are lower quartiles of {profile.samples} calls, and ± is half the spread of a share."
-    if profiles.was_machine_busy(profile):
+    if conclusions.was_machine_busy(profile):
         yield f"The JIT time above, {units.seconds(profile.jit_seconds)}, is a median, which a busy machine raises."
     if beat_the_limits(profile.kernels):
         yield "Some kernels beat the measured limits, so those are too low; run tenzr_lab.machine(again=True)."
@@ -194,7 +194,7 @@ def _table(title: str, names: Sequence[str], spots: Sequence[Hotspot], links: Li
             *([units.seconds(spot.backward_s) if spot.backward_s else ""] if has_backward else []),
             units.quantity(spot.flops),
             units.size(spot.bytes),
-            f"none; nearest is {spot.bound}" if profiles.is_far_from_limits(spot) else spot.bound or units.UNKNOWN,
+            f"none; nearest is {spot.bound}" if conclusions.is_far_from_limits(spot) else spot.bound or units.UNKNOWN,
             units.UNKNOWN if math.isnan(spot.of_peak) else f"{spot.of_peak:.0%}",
         )
         for name, spot in zip(names[:_MAX_ROWS], spots, strict=False)

@@ -11,7 +11,7 @@ from tenzr_lab.analysis.costs.counts import Counts
 from tenzr_lab.analysis.numerics import checks
 from tenzr_lab.analysis.part import Part
 from tenzr_lab.analysis.stages.listing import source_lines
-from tenzr_lab.analysis.summaries import peaks
+from tenzr_lab.analysis.summaries import conclusions
 from tenzr_lab.findings import Findings, places_of
 from tenzr_lab.program.source import Source
 from tenzr_lab.views import account, cache, render, timings
@@ -143,7 +143,7 @@ def _summary(part: Part, counts: Counts, found: Findings) -> list[str]:
 
 def _peak(part: Part, counts: Counts, *, is_whole_cell: bool) -> list[str]:
     """The phrase on peak memory, if any peak is known."""
-    ran, compiled, are_alike = peaks.compared(part, counts, is_whole_cell=is_whole_cell)
+    ran, compiled, are_alike = conclusions.compared_peaks(part, counts, is_whole_cell=is_whole_cell)
     each = "" if counts.collectives is None else " per device"
     if ran is None:
         return [] if compiled is None else [f"peak {_size(compiled)}{each}"]
@@ -154,7 +154,7 @@ def _peak(part: Part, counts: Counts, *, is_whole_cell: bool) -> list[str]:
     return [f"peak {_size(ran)} as it ran, {_size(compiled)}{each} as one program"]
 
 
-def _size(peak: peaks.Size) -> str:
+def _size(peak: conclusions.Size) -> str:
     return ("at least " if peak.is_lower_bound else "") + units.size(peak.bytes)
 
 

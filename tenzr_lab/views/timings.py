@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenzr_lab import units
-from tenzr_lab.analysis.summaries.timings import break_even, speed_against_best
+from tenzr_lab.analysis.summaries.conclusions import break_even, speed_against_best
 from tenzr_lab.timing.interval import Interval
 from tenzr_lab.timing.table import Point, Row, axes_of, from_frame
 from tenzr_lab.views import render

@@ -2,7 +2,7 @@ import linecache
 
 import pytest
 
-from tenzr_lab.advice import peaks, prospects, search, syntax, trial, verdicts
+from tenzr_lab.advice import prospects, search, syntax, trial, verdicts
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +36,6 @@ def only(monkeypatch):
     monkeypatch.setattr(verdicts, "_LEAST_SHARE_SAVED", 0.0)
     monkeypatch.setattr(prospects, "_LEAST_SHARE", 0.0)
     monkeypatch.setattr(prospects, "_LEAST_SHARE_WHEN_TUNING", 0.0)
-    monkeypatch.setattr(peaks, "start_compiling", lambda *_: None)
+    monkeypatch.setattr(trial, "start_compiling", lambda *_: None)
     monkeypatch.setattr(trial.Trials, "judged", lambda _, new, aims: verdicts.Verdict("pays", "", aims[0], 2, 1))
     return keep

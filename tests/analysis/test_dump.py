@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 import tenzr_lab as tz
-from tenzr_lab.analysis.stages import dump
+from tenzr_lab.analysis.stages import recompiling
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compilers import files
 from tenzr_lab.compilers.job import CompilerChoice
@@ -17,8 +17,8 @@ def part_of(fn):
 def test_a_dump_is_compiled_once_and_is_no_lookup():
     first = part_of(lambda x: jnp.tanh(x) * 2)
     before = tz.get_cache().stats()
-    assert dump.of_part(first, may_compile=False) is None
-    found = dump.of_part(first)
+    assert recompiling.dump_of(first, may_compile=False) is None
+    found = recompiling.dump_of(first)
     assert tz.get_cache().stats() == before
     (kernel,) = (step for step in found.module.scheduled() if step.is_kernel)
     assert kernel.name in found.files.text("buffer-assignment.txt")
@@ -26,7 +26,7 @@ def test_a_dump_is_compiled_once_and_is_no_lookup():
     assert all(data.startswith(b"\x7fELF") for data in found.files.ending(".o").values())
 
     again = part_of(lambda y: jnp.tanh(y) * 2)
-    assert dump.of_part(again, may_compile=False).files is found.files
+    assert recompiling.dump_of(again, may_compile=False).files is found.files
     assert "lambda y" in Locator(found.sites, again.program.ops).source(found.module.location(kernel)).text
 
 

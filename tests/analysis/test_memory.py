@@ -14,7 +14,7 @@ import tenzr_lab as tz
 from tenzr_lab import units
 from tenzr_lab.analysis.costs import compiled_peak, counts, memory
 from tenzr_lab.analysis.part import Part
-from tenzr_lab.analysis.stages import buffers, dump
+from tenzr_lab.analysis.stages import buffers, recompiling
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compat import arrays
 from tenzr_lab.compilers.job import CompilerChoice
@@ -78,7 +78,7 @@ def compiles(monkeypatch):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_peak_is_within_a_tenth_of_xlas_buffer_total(name):
     report = tz.explore(*PROGRAMS[name])
-    files = dump.of_part(findings_of(report).main).files
+    files = recompiling.dump_of(findings_of(report).main).files
     text = files.text("buffer-assignment.txt")
     total = sum(map(int, re.findall(r"(?m)^allocation \d+: size (\d+)", text)))
     found = report.memory

@@ -19,7 +19,7 @@ from jax._src.interpreters import mlir
 from jax.extend.core import Primitive
 
 import tenzr_lab as tz
-from tenzr_lab.cache import conditions, fileformat
+from tenzr_lab.cache import conditions, disk
 from tenzr_lab.cache.folder import Folder
 from tenzr_lab.compat import serialise
 from tenzr_lab.program.ir import digest
@@ -229,7 +229,7 @@ def test_kernels_share_a_file_only_under_the_same_conditions(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("jax-*/*.tzx")), ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_the_first_files_decode(path):
-    header, blobs = fileformat.decode(path.read_bytes())
+    header, blobs = disk.decode(path.read_bytes())
     assert "conditions" not in header and len(blobs) > 1
 
 
@@ -242,9 +242,9 @@ def test_keys_are_unchanged_and_a_file_without_conditions_is_a_miss(tmp_path, na
     program, options = tz.trace(write.function, write.X), write.OPTIONS if name == "options" else {}
     assert (program.key, tz.compile(program, options=options).key) == (keys["program"], keys[name])
 
-    header, blobs = fileformat.decode((RELEASED / f"{name}.tzx").read_bytes())
+    header, blobs = disk.decode((RELEASED / f"{name}.tzx").read_bytes())
     here = digest(keys[name], digest(*serialise.machine(), "", ""))
-    Folder(tmp_path).write(here, fileformat.encode({**header, "name": here}, blobs), 2**20)
+    Folder(tmp_path).write(here, disk.encode({**header, "name": here}, blobs), 2**20)
     for hits in (0, 1):
         cache = tz.Cache(directory=tmp_path)
         assert tz.compile(program, options=options, cache=cache)(write.X)[0].tolist() == [0, 0, 1.5, 6.5]

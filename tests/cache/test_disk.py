@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tenzr_lab as tz
-from tenzr_lab.cache import fileformat
+from tenzr_lab.cache import disk
 from tenzr_lab.cache.cache import remove_files
 from tenzr_lab.compat.describe import describe
 from tenzr_lab.program.ir import digest
@@ -113,8 +113,8 @@ def swap(path):
 
 
 def unloadable(path):
-    header, blobs = fileformat.decode(path.read_bytes())
-    path.write_bytes(fileformat.encode({**header, "executable": {}}, blobs))
+    header, blobs = disk.decode(path.read_bytes())
+    path.write_bytes(disk.encode({**header, "executable": {}}, blobs))
 
 
 DAMAGE = {
@@ -213,17 +213,17 @@ def test_version_1_of_the_format_stays_readable():
     stored = bytes.fromhex(
         "54454e5a5258430a01000000e1e373b5af7110dd411313b9c5d65c4ba7ec8d838db8f743590a5d3e13aa1c7708000000000000007b2261223a20317d0400000000000000636f64650000000000000000"
     )
-    assert fileformat.decode(stored) == ({"a": 1}, [b"code", b""])
+    assert disk.decode(stored) == ({"a": 1}, [b"code", b""])
 
 
 def test_any_change_to_a_file_is_detected():
-    rng, data = random.Random(0), fileformat.encode({"a": [1, 2]}, [bytes(range(60)), b"x"])
+    rng, data = random.Random(0), disk.encode({"a": [1, 2]}, [bytes(range(60)), b"x"])
     for _ in range(2000):
         start = rng.randrange(len(data))
         changed = data[:start] + rng.randbytes(rng.randrange(3)) + data[start + rng.choice([0, 1, 2, 999]) :]
         if changed != data:
-            with pytest.raises(fileformat.Damaged):
-                fileformat.decode(changed)
+            with pytest.raises(disk.Damaged):
+                disk.decode(changed)
 
 
 def test_keys_stay_as_they_were_stored():

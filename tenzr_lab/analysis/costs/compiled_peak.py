@@ -12,7 +12,7 @@ from tenzr_lab import memos
 from tenzr_lab.analysis.costs import live
 from tenzr_lab.analysis.costs.live import KINDS, LiveArray, Moment, Peak
 from tenzr_lab.analysis.part import Part
-from tenzr_lab.analysis.stages import buffers, dump, hlo
+from tenzr_lab.analysis.stages import buffers, hlo, recompiling
 from tenzr_lab.analysis.stages.origins import Origin, Origins
 from tenzr_lab.compat import sources
 from tenzr_lab.program.program import Program
@@ -47,7 +47,7 @@ def of_part(part: Part, *, may_compile: bool) -> Usage | None:
     assert part.executable is not None
     if (assignment := buffers.of_compiled(part.executable.compiled)) is not None:
         return of_assignment(part.program, assignment, part.executable.sites)
-    dumped = dump.of_part(part, may_compile=may_compile)
+    dumped = recompiling.dump_of(part, may_compile=may_compile)
     if dumped is None or (assignment := buffers.of_dump(dumped.files)) is None:
         return None
     return of_assignment(part.program, assignment, dumped.sites)

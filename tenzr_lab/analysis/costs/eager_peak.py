@@ -11,7 +11,7 @@ from tenzr_lab import compilers, memos
 from tenzr_lab.analysis.costs import compiled_peak
 from tenzr_lab.analysis.costs.live import INPUT, OUTPUT, TEMPORARY, LiveArray, Peak, largest_first
 from tenzr_lab.analysis.part import Part
-from tenzr_lab.analysis.stages import buffers, dump, recompiling
+from tenzr_lab.analysis.stages import buffers, recompiling
 from tenzr_lab.cache import borrowing
 from tenzr_lab.capture.lifetimes import Lifetimes
 from tenzr_lab.compat import arrays, jaxprs, settings
@@ -83,7 +83,7 @@ def _assignment(program: Program, choice: CompilerChoice) -> tuple[buffers.Assig
         module, compiled = borrowed
         if assignment := buffers.of_compiled(compiled):
             return assignment, module.sites()
-    dumped = dump.compile_now(program, choice)
+    dumped = recompiling.dump_now(program, choice)
     if dumped is None or (assignment := buffers.of_dump(dumped.files)) is None:
         return None
     return assignment, dumped.sites

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tenzr_lab.analysis.explorer import fusion
 from tenzr_lab.analysis.part import Part
-from tenzr_lab.analysis.stages import assembly, dump, hlo
+from tenzr_lab.analysis.stages import assembly, hlo, recompiling
 from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.program.sites import Locator
 from tenzr_lab.program.source import Source
@@ -84,7 +84,7 @@ class MachineCode:
 
 def analyse(part: Part) -> MachineCode | None:
     """A part's generated code. None if the compiler dumps nothing."""
-    if part.executable is None or (dumped := dump.of_part(part)) is None:
+    if part.executable is None or (dumped := recompiling.dump_of(part)) is None:
         return None
     module, files, compiled = dumped.module, dumped.files, part.executable.compiled
     locator = Locator(dumped.sites, part.program.ops)
@@ -119,7 +119,7 @@ def analyse(part: Part) -> MachineCode | None:
     return MachineCode(kernels, tuple(readable), compiled.device)
 
 
-def _texts(dumped: dump.Dump, stages: Sequence[str]) -> dict[str, dict[str, str]]:
+def _texts(dumped: recompiling.Dump, stages: Sequence[str]) -> dict[str, dict[str, str]]:
     """The code in a dump, by kernel and by stage."""
     owners = _owners(dumped.module)
     texts: dict[str, dict[str, str]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""The one way to compile outside the cache, and the variants of an executable that are compiled that way.
+"""The one way to compile outside the cache, for the variants of an executable and for XLA's dump.
 
 Such a compile makes no entry in the cache, and does not count as a lookup. Its result lasts as long as the executable.
 """
@@ -13,14 +13,17 @@ from typing import Any, TypeVar
 
 from tenzr_lab import memos
 from tenzr_lab.analysis.part import Part
+from tenzr_lab.analysis.stages import hlo
 from tenzr_lab.cache import borrowing
 from tenzr_lab.compat import arrays, settings
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.executable import CappedForm, Compiled, Executable
+from tenzr_lab.compilers.files import DumpFiles
 from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.compilers.pjrt import Xla
 from tenzr_lab.program.endless import CappedProgram
 from tenzr_lab.program.program import Program
+from tenzr_lab.program.sites import Sites
 from tenzr_lab.timing import isolation
 
 T = TypeVar("T")
@@ -125,3 +128,37 @@ def as_donated(part: Part) -> Part:
         return part
     executable = variant(part.executable, program.convention.donated, program, part.choice, None)
     return dataclasses.replace(part, program=program, executable=executable, donating_program=None, results={})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dump:
+    """The files that a compile dumped, and where the ops of the compiled program were."""
+
+    files: DumpFiles
+    sites: Sites
+
+    @property
+    def module(self) -> hlo.HloModule:
+        """The module that the files are about. Its names can differ from those in the part's own HLO."""
+        return hlo.parse_once(self.files.hlo)
+
+
+def dump_of(part: Part, *, may_compile: bool = True) -> Dump | None:
+    """A part's dump. None if nothing was compiled, the compiler dumps nothing, or a compile is needed and not allowed.
+
+    Ctrl-C ends the wait, and the compile goes on.
+    """
+    if (executable := part.executable) is None:
+        return None
+    if executable.compiled.files is not None:
+        return Dump(executable.compiled.files, executable.sites)
+    if not may_compile and not has_result(executable.compiled, "dump"):
+        return None
+    return waiting.result_of(once(executable.compiled, "dump", part.program, part.choice, dump_now))
+
+
+def dump_now(program: Program, choice: CompilerChoice) -> Dump | None:
+    """Compile with a dump. It is meant to run inside `once`."""
+    job, module = choice.start(program)
+    files = job.files()
+    return None if files is None else Dump(files, module.sites())

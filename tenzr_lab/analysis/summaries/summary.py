@@ -20,7 +20,7 @@ import msgspec
 from tenzr_lab.analysis.costs import kernel_work
 from tenzr_lab.analysis.costs.counts import counts
 from tenzr_lab.analysis.part import Part
-from tenzr_lab.analysis.stages import hlo, listing, sharding, source
+from tenzr_lab.analysis.stages import hlo, listing, sharding
 from tenzr_lab.analysis.stages.origins import Origins
 from tenzr_lab.compat import versions
 from tenzr_lab.notes import Note
@@ -126,7 +126,7 @@ def of_part(part: Part, stages: Iterable[str] = (), *, by_line: bool = False) ->
         jit_s=None if part.row is None else known(part.row.jit_s),
         jit_iqr_s=None if part.row is None else known(part.row.jit_iqr_s),
         line_times=_line_times(part),
-        source=tuple(line.text for block in source.blocks(part) for line in block.lines),
+        source=tuple(line.text for block in listing.source_blocks(part) for line in block.lines),
         input_names=tuple(value.name for value in program.inputs),
         result_names=tuple(labels[value] for op in program.ops for value in op.outputs),
         listings={s: tuple(line.text for line in listing.of_stage(s, part).lines) for s in stages if has[s]},

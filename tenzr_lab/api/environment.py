@@ -1,13 +1,16 @@
-"""`tz.info` and `tz.install_targets`: which compilers are here, and getting the one for GPU targets."""
+"""What this machine has: `tz.info` for its compilers, `tz.machine` for its speed, and `tz.install_targets`."""
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
 
 from tenzr_lab import compilers, units
 from tenzr_lab.compilers import cards, toolchain
 from tenzr_lab.errors import TenzrError
+from tenzr_lab.timing.machine import Machine, measure
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,3 +64,18 @@ def install_targets() -> None:
         PluginError: pip failed, or there is no compiler for this jaxlib or this system.
     """
     toolchain.install(lambda line: print(line, flush=True))
+
+
+def machine(device: Any = None, *, again: bool = False) -> Machine:
+    """The measured matmul rate per dtype, bandwidth and launch cost of a device; by default, of JAX's own.
+
+    The first call takes about a second. `again=True` measures once more, and keeps the better of each figure.
+
+    Raises:
+        TypeError: `device` is neither one of `jax.devices()` nor the name of a platform.
+    """
+    if isinstance(device, str):
+        device = jax.local_devices(backend=device.strip().lower())[0]
+    if device is not None and not isinstance(device, jax.Device):
+        raise TypeError(f"machine takes one of jax.devices(), or a platform such as 'cpu'; got {type(device).__name__}")
+    return measure(device, again=again)
