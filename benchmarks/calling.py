@@ -1,4 +1,7 @@
-"""Calling what the workbench compiled, against `jax.jit`."""
+"""Calling what the workbench compiled, against `jax.jit`.
+
+A warm `tz.jit` call pays for counting the hit, and for reading the settings that JAX's dispatcher ignores.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,4 +1,9 @@
-"""The edit-and-see loop: running a cell again under `%%tenzr`, with its report rendered."""
+"""The edit-and-see loop: running a cell again under `%%tenzr`, with its report rendered.
+
+Two thirds of a re-run's cost go while the cell runs: following arrays, looking for loops, and keeping the account. The
+rest is matching the tape, comparing and rendering. With many leaves, JAX leaves its fast path under any trace, and
+about every third run sets off a full garbage collection, which the median leaves out.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""What happens once in a process. Each side is a new process, and they take turns."""
+"""What happens once in a process. Each side is a new process, and they take turns.
+
+A jitted step compiles once. Over half of the rest of a first run goes to the views, most of it to Memory and Graph.
+"""
 
 import compileall
 import importlib

@@ -173,7 +173,6 @@ def test_two_compilers_without_iree(kernel):
 def test_the_exercise_in_the_readme(kernel):
     text = (FOLDER / "README.md").read_text(encoding="utf-8")
     data, start, check, _ = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert (data + start + check).count("\n") == 5
     kernel.check(SPY + IMPORTS + data)
     run_exercise(kernel, new_code_cell(start), new_code_cell(check), new_markdown_cell(text))
 

@@ -177,6 +177,8 @@ def ideas(untried: Sequence[Prospect], cell: str, flag: str) -> Iterator[Note]:
 def _place(site: syntax.Site) -> str:
     """A site's cell or file and its line, as in `In[3], line 2`."""
     name = site.file.name
+    if name.startswith((syntax.EDITED_CELL, syntax.EDITED_FILE)):  # The line is counted after the earlier changes.
+        return f"the edited {'cell' if name.startswith(syntax.EDITED_CELL) else 'file'}, line {site.line}"
     return f"{patch.cell_name(site.file.text) if syntax.is_cell(name) else os.path.basename(name)}, line {site.line}"
 
 

@@ -1,4 +1,7 @@
-"""Running a version of the user's code, as often as need be, on copies of their variables from before the cell."""
+"""Running a version of the user's code, as often as need be, on copies of their variables from before the cell.
+
+While trials run, the user's classes hold copies of their methods, which other threads could see.
+"""
 
 import ast
 import collections
@@ -32,7 +35,8 @@ from tenzr_lab.timing.rerun import Cell
 
 _MAX_OPS = 2000  # The rules need no more of a run than this many ops.
 _ALTERS_A_CLASS = "this change needs a class of yours to be altered for a while; --tune allows that"
-_COPIES_AT_A_TIME = 3  # The original, the best version so far, and the version on trial.
+# The original, the best version so far, and the version on trial. They must fit in half of the free memory.
+_COPIES_AT_A_TIME = 3
 _REST = 0.01  # Calls in a tight loop find XLA's threads awake, which saves a short cell most of its time.
 
 

@@ -2,6 +2,8 @@
 
 A key covers what was changed in this process. Another process may have started out differently, so each file also
 records the conditions that it was compiled under, and is used only where they are the same.
+
+On a TPU, a process shares no file if `LIBTPU_INIT_ARGS` may have been set after JAX started.
 """
 
 import contextlib

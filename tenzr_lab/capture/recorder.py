@@ -1,4 +1,8 @@
-"""Recording the array operations of code while it runs once, as ordinary JAX."""
+"""Recording the array operations of code while it runs once, as ordinary JAX.
+
+A cell is recorded and not traced, since tracing would repeat or lose its side effects. Compiled results differ from
+eager ones in their last bits, so they never replace the user's values.
+"""
 
 import contextlib
 import time

@@ -5,6 +5,9 @@ when it is compiled with other ops, changed by advice or widened to float64, bec
 
 So each loop gets a counter, which is an input of the executable. If a loop uses its counter up, the executable runs
 again with a higher one, for as long as there is time.
+
+A loop in a primitive's own lowering rule, such as that of `jax.random.gamma`, is taken to end. A cap costs one more
+compile, and about 2 µs a call.
 """
 
 import contextlib

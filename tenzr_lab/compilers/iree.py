@@ -1,4 +1,7 @@
-"""IREE, on the CPU. Its compiler runs in a child process, so a crash there is an error here."""
+"""IREE, on the CPU. Its compiler runs in a child process, so a crash there is an error here.
+
+IREE does not check indices, so each gather and scatter gets a check first, which its timings include.
+"""
 
 import functools
 import importlib.util

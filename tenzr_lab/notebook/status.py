@@ -1,4 +1,9 @@
-"""The kernel's side of the JupyterLab extension: the cache's counts for its status bar, and its side bar."""
+"""The kernel's side of the JupyterLab extension: the cache's counts for its status bar, and its side bar.
+
+The page sends `{"request": "watch"}`, `"show"` or `"hide"`, or puts `"tenzr_lab.status": true` in a cell's metadata.
+The kernel sends `{"counts": {"text", "details"}}`, with null after `%unload_ext`, and `{"asked", "dropped"}` to find
+out which pages are still open.
+"""
 
 import importlib
 import sys

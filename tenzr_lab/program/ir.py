@@ -241,7 +241,7 @@ def first_line_of(ops: Sequence[Op], file: str) -> int | None:
 
 
 def digest(*parts: str) -> str:
-    """One hex digest of several texts."""
+    """One hex digest of several texts. Keys are made with it, so a change would turn every cache file into a miss."""
     return hashlib.sha256("".join(f"{len(part)}:{part}" for part in parts).encode()).hexdigest()
 
 

@@ -132,7 +132,9 @@ def _table(shown: Sequence[Row], figures: Sequence[Column], inputs: str = "input
     width, signatures = 40 if labels else 56, tuple(row.signature for row in shown if row.signature)
 
     def inputs_of(row: Row) -> str:
-        return "failed" if row.error else (_signature(row.signature, signatures, width) or "(no inputs)") + _mark(row)
+        if row.error:
+            return "not run" if row.error.startswith("not run") else "failed"
+        return (_signature(row.signature, signatures, width) or "(no inputs)") + _mark(row)
 
     labels.append((inputs, inputs_of))
     columns = [[title, *map(cell, shown)] for title, cell in (*labels, *figures)]
@@ -241,9 +243,12 @@ def ratio_text(ratio: Interval) -> str:
     if not ratio.is_clear:
         return UNCLEAR
     if ratio.value < 1:
-        return ratio_text(Interval(1 / ratio.value, ratio.factor)) + " slower"
+        inverse = ratio_text(Interval(1 / ratio.value, ratio.factor))
+        return inverse if inverse == UNCLEAR else f"{inverse} slower"
     if ratio.is_firm:
         return f"{units.significant(ratio.value, 2 if ratio.value >= 1.1 else 3)}×"
+    if ratio.low < 1.01:  # This would read "at least 1.00×".
+        return UNCLEAR
     digits = 1 if ratio.low >= 2 else 2 if ratio.low >= 1.1 else 3
     return f"at least {units.significant(_rounded(ratio.low, digits, math.floor), digits)}×"
 

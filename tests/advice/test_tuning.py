@@ -379,3 +379,12 @@ def test_two_names_of_one_array_are_not_made_into_one(nb, only):
     nb.run("A = B = jnp.ones((96, 96))\nv = jnp.ones(96)")
     assert all("B" in advice.change for advice in nb.tenzr("y = A @ B @ v", "--tune").advice)
     assert [advice.change for advice in nb.tenzr("y = A @ A @ v", "--tune").advice] == ["y = A @ (A @ v)"]
+
+
+def test_a_change_inside_an_earlier_change_names_the_edited_cell(nb, only):
+    only("jit", "loop-to-vmap")
+    nb.run("A, rows = jnp.eye(8) * 0.9, jnp.ones((12, 8))")
+    report = nb.tenzr(
+        "mixed = A @ A @ A @ rows[0]\nnorms = jnp.stack([jnp.linalg.norm(row) for row in rows])", "--tune"
+    )
+    assert "(the edited cell, line" in str(report) and "<edited" not in str(report)

@@ -57,6 +57,8 @@ def steps(a, length=100):
         (jnp.linalg.qr, [A], 8 * N**3 / 3),
         (lambda a: lax.linalg.eigh(a, symmetrize_input=False), [A], 9 * N**3),
         (lambda a: lax.linalg.svd(a, compute_uv=False), [A], 8 * N**3 / 3),
+        (lambda a: lax.linalg.svd(a, full_matrices=False), [of(8 * N, N)], (14 * 8 + 8) * N**3),
+        (lambda a: lax.linalg.svd(a, full_matrices=True), [of(8 * N, N)], (14 * 8 + 8 + 4 * 8 * 7) * N**3),
         (lambda a: lax.while_loop(lambda c: c[0, 0] < 9, jnp.exp, a), [A], math.nan),
         (lambda a: lax.cond(a[0, 0] > 0, jnp.sin, lambda b: b @ b, a), [A], math.nan),
         (lambda a: lax.cond(a[0, 0] > 0, jnp.sin, jnp.cos, a), [A], N * N),

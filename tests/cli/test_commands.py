@@ -176,7 +176,8 @@ def test_a_script_that_never_imports_jax_ends_as_under_python(tmp_path, text):
 )
 def test_a_bad_path_or_flag_gets_one_line_and_runs_nothing(folder, words, said):
     done = run(folder, TENZR, *words.split())
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and said in done.stderr
+    (message,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "") and said in message
 
 
 def test_help_does_not_import_jax(folder):

@@ -79,8 +79,8 @@ def test_an_error_has_the_plain_traceback(nb, cell):
 def test_a_bad_line_is_refused_before_anything_runs(nb, flags, says):
     outcome = nb.attempt(f"%%tenzr {flags}\nyy = x + 1")
     assert isinstance(outcome.error, UsageError)
-    assert says in outcome.err
-    assert outcome.err.count("\n") == 1
+    (message,) = outcome.err.splitlines()
+    assert says in message
     assert "yy" not in nb.ns
 
 

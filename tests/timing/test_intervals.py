@@ -8,6 +8,9 @@ import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.pipeline.benchmark import break_even
+from tenzr_lab.pipeline.options import Options
+from tenzr_lab.pipeline.sweep import spent
+from tenzr_lab.timing.interval import Interval
 from tenzr_lab.timing.measure import summarise
 from tenzr_lab.timing.table import Row, to_frame
 from tenzr_lab.views import timings
@@ -71,3 +74,13 @@ def test_the_plots_band_is_the_tables_interval():
         edges = band[band[:, 0] == n, 1]
         assert (edges.min(), edges.max()) == pytest.approx((low, high))
         assert (low < 1 < high) == (shown(rows[int(n) - 1])[0] == "no clear difference") == (n == 1)
+
+
+@pytest.mark.parametrize("ratio", [Interval(1.505, 1.5), Interval(1 / 1.505, 1.5)])
+def test_a_bound_that_rounds_to_one_is_no_clear_difference(ratio):
+    assert ratio.is_clear and timings.ratio_text(ratio) == "no clear difference"
+
+
+def test_a_point_that_the_budget_left_out_has_not_failed():
+    rows = [Row(error=error, point=(("n", n),)) for n, error in enumerate([spent(Options()), "ValueError: bad"])]
+    assert [row[-1] for row in timings.table(rows).rows] == ["not run", "failed"]

@@ -1,4 +1,7 @@
-"""`nn.Dense(n)` → `nn.Dense(n, dtype=jnp.bfloat16)` in each layer of a model that is trained."""
+"""`nn.Dense(n)` → `nn.Dense(n, dtype=jnp.bfloat16)` in each layer of a model that is trained.
+
+An edit to an `__init__` that has run already has no effect, so an nnx model gets this rule only if the cell builds it.
+"""
 
 import ast
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""Rules for loops that Python runs one step at a time."""
+"""Rules for loops that Python runs one step at a time.
+
+A `while` loop, or a loop that prints or can end early, never becomes a scan. The rule `jit` can still compile its body.
+"""
 
 import ast
 from collections.abc import Iterator

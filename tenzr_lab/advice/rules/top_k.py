@@ -1,4 +1,7 @@
-"""`jnp.sort(s)[-5:]` → `lax.top_k(s, 5)[0][::-1]`, and `jnp.argsort(s)[0]` → `jnp.argmin(s)`."""
+"""`jnp.sort(s)[-5:]` → `lax.top_k(s, 5)[0][::-1]`, and `jnp.argsort(s)[0]` → `jnp.argmin(s)`.
+
+On jax 0.7 the rule can miss a single negative index, as in `[:, -1]`, inside a traced function.
+"""
 
 import ast
 from collections.abc import Iterator

@@ -118,7 +118,7 @@ def _elimination(m: int, n: int, k: int) -> float:
     return 2 * m * n * k - (m + n) * k**2 + 2 * k**3 / 3
 
 
-def factorisation(name: str, operands: Sequence[Array], *, has_vectors: bool) -> float:
+def factorisation(name: str, operands: Sequence[Array], results: Sequence[Array] = (), *, has_vectors: bool) -> float:
     """The textbook FLOPs (Golub and Van Loan, Matrix Computations) of the JAX primitive of this name."""
     if name == "tridiagonal_solve":
         return 8.0 * operands[-1].size
@@ -127,6 +127,9 @@ def factorisation(name: str, operands: Sequence[Array], *, has_vectors: bool) ->
     if name == "triangular_solve":
         return float(n * operands[-1].size)
     reflectors = (1, *operands[-1].shape)[-1]
+    # A full SVD also forms the vectors beyond the short side.
+    completing = 4 * long * short * (long - short) if any(r.shape[-2:] == (long, long) for r in results) else 0
+    with_vectors = 14 * long * short**2 + 8 * short**3 + completing
     flops = {
         "cholesky": n**3 / 3,
         "lu": _elimination(m, n, short),
@@ -135,7 +138,7 @@ def factorisation(name: str, operands: Sequence[Array], *, has_vectors: bool) ->
         "eigh": 9 * n**3,
         "eig": (25 if has_vectors else 10) * n**3,
         "schur": (25 if has_vectors else 10) * n**3,
-        "svd": 14 * long * short**2 + 8 * short**3 if has_vectors else 4 * long * short**2 - 4 * short**3 / 3,
+        "svd": with_vectors if has_vectors else 4 * long * short**2 - 4 * short**3 / 3,
         "hessenberg": 10 * n**3 / 3,
         "tridiagonal": 4 * n**3 / 3,
     }

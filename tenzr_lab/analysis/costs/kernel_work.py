@@ -117,7 +117,7 @@ def _library_call(step: Instruction, operands: Sequence[Array]) -> float:
         if re.search(routines, target, re.IGNORECASE):
             # LAPACK's 78 is the letter N, for no vectors.
             is_without = re.search(r"mode = 78|compute_uv = false|compute_left = 78.*compute_right = 78", step.text)
-            return formulas.factorisation(name, operands, has_vectors=not is_without)
+            return formulas.factorisation(name, operands, step.arrays, has_vectors=not is_without)
     return 0.0 if _CALLS_WITHOUT_ARITHMETIC.search(target) else math.nan
 
 

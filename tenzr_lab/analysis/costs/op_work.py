@@ -140,7 +140,7 @@ def _op_flops(op: Op) -> float:
         count = formulas.factorisation("geqrf", operands[:1], has_vectors=True)
         count += formulas.factorisation("householder_product", (results[0], reflectors), has_vectors=True)
     elif name in ROUTINES or name == "geqp3":
-        count = formulas.factorisation(name.replace("geqp3", "geqrf"), operands, has_vectors=len(results) > 1)
+        count = formulas.factorisation(name.replace("geqp3", "geqrf"), operands, results, has_vectors=len(results) > 1)
     else:
         count = math.nan
     return float(count * formulas.real_operations(name, operands))

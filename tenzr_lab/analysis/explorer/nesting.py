@@ -2,6 +2,9 @@
 
 A traceback does not tell one call of a function from the next. But a call goes forward through its code, so where the
 next op is at an earlier place, the innermost loop around both places has begun a new round.
+
+A function that is only one call or one loop, called in a loop, can become one box for all of its calls. In a gradient
+of a gradient, one call can be split into many boxes.
 """
 
 import dataclasses

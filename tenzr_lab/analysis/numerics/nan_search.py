@@ -1,4 +1,7 @@
-"""The search for the ops whose NaN or infinity reaches an output."""
+"""The search for the ops whose NaN or infinity reaches an output.
+
+A NaN in a `custom_vjp` rule is blamed on the rule's line on jax 0.12, and on the forward call on jax 0.10 and older.
+"""
 
 import itertools
 import re

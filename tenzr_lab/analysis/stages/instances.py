@@ -3,6 +3,9 @@
 Linen names its instances in the name stack. For nnx, Equinox and plain classes, a traceback has only the classes. But
 an op that reads `net.layers[1].weight` in a method that uses `self.weight` ran in `net.layers[1]`, and so did the other
 ops of that call. Nothing is watched while JAX traces, so this works for a function that was traced at any time.
+
+The instance is unknown for a module in a list that has no arrays, for modules that share arrays under `filter_jit`, and
+for a few ops that XLA rewrote. Such an op goes by its module's attribute or class.
 """
 
 from __future__ import annotations
