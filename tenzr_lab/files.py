@@ -1,4 +1,4 @@
-"""Writing a file so that a failure, such as a full disk, leaves the earlier file whole."""
+"""The workbench's folders, and writing a file so that a full disk or another failure leaves the old one whole."""
 
 import errno
 import functools
@@ -22,6 +22,12 @@ def replace(path: Path, data: bytes, mode: int | None = None) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def own_folder(name: str, variable: str) -> Path:
+    """The folder that an environment variable names, or else the one of this name in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tenzr-lab" / name
+    return Path(os.path.expanduser(os.environ.get(variable) or default)).absolute()
 
 
 def save(path: str | os.PathLike[str], data: bytes) -> None:

@@ -74,12 +74,12 @@ class Findings:
         """The result of an analysis of the main part; None if the analysis has not run."""
         return None if self.main is None else self.main.results.get(analysis)
 
-    def with_main(self, part: Part) -> Findings:
-        """The same findings, with a newer form of the main part."""
+    def with_part(self, index: int, part: Part) -> Findings:
+        """The same findings, with a newer form of one part."""
         parts, of_parts = list(self.parts), list(self.of_parts)
-        parts[self.main_index] = part
+        parts[index] = part
         if of_parts:
-            of_parts[self.main_index] = of_parts[self.main_index].with_main(part)
+            of_parts[index] = of_parts[index].with_part(0, part)
         return dataclasses.replace(self, parts=tuple(parts), of_parts=tuple(of_parts))
 
     def with_notes(self, *notes: Note) -> Findings:

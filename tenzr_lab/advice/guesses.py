@@ -42,7 +42,7 @@ def guess_dispatch(ops: Iterable[Op]) -> float:
 
 
 def _seconds(op: Op, of_branches: Callable[[Iterable[float]], float]) -> float:
-    name = op.call.primitive.name
+    name = op.primitive
     if op.operator.bodies and (can_descend(op) or name == "shard_map"):
         each = (guess_seconds(body.ops, of_branches) for body in op.operator.bodies)
         return rounds_of(op) * (_SECONDS_PER_ROUND + (of_branches(each) if name == "cond" else sum(each)))

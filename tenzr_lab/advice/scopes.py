@@ -133,7 +133,7 @@ def size_of(atom: Atom) -> int:
 
 def rounds_of(op: Op) -> float:
     """How many times an op runs its body."""
-    name = op.call.primitive.name
+    name = op.primitive
     if name == "scan":
         return op.call.params["length"]
     return _WHILE_ROUNDS if name == "while" else 1

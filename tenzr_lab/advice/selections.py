@@ -32,7 +32,7 @@ def selection_of(scope: Scope, array: Atom) -> Selection | None:
 def _index_of(op: Op) -> Sequence[slice | int] | None:
     """An op written as a NumPy index with one entry per axis. None if the op does not just index."""
     params, axes = op.call.params, range(len(shape_of(op.inputs[0])))
-    match op.call.primitive.name:
+    match op.primitive:
         case "slice":
             strides = params["strides"] or [1 for _ in axes]
             return [*map(slice, params["start_indices"], params["limit_indices"], strides)]

@@ -1,6 +1,5 @@
 """`tz.diff`: two reports or programs side by side."""
 
-import contextlib
 import dataclasses
 import os
 
@@ -12,7 +11,7 @@ from tenzr_lab.analysis.summaries.summary import Summary
 from tenzr_lab.analysis.summaries.totals import CountedPart, Figures
 from tenzr_lab.api.functions import compile
 from tenzr_lab.api.report import Report, contents_of, is_loaded, variable_of
-from tenzr_lab.errors import InvalidProgramError, TenzrError
+from tenzr_lab.errors import InvalidProgramError
 from tenzr_lab.pipeline import options, session
 from tenzr_lab.program.program import Program
 from tenzr_lab.views.diff import Diff
@@ -55,7 +54,7 @@ def _side(given: object, name: str, stage: str, is_saved: bool) -> changes.Side:
         if labels := ", ".join(dict.fromkeys(filter(None, (units.clip(label, 40), variable_of(given))))):
             name = f"{name} ({labels})"
         if figures.main.label:  # The code ran, and was not only traced.
-            with contextlib.suppress(TenzrError):  # A baseline has no times.
+            if not is_loaded(given) or "account" in contents_of(given).file().report.tables:  # A baseline has no times.
                 seconds = by_phase(given.account.to_dict("records"))
         else:
             figures = dataclasses.replace(figures, compiles=None)

@@ -24,8 +24,12 @@ if TYPE_CHECKING:
 class LiveContents:
     """Implements `Contents`. Captions call the report `name`, which is None for a cell that no variable holds."""
 
-    def __init__(self, outcome: Outcome, name: str | None = "report") -> None:
+    def __init__(
+        self, outcome: Outcome, name: str | None = "report", whole: tuple[LiveContents, int] | None = None
+    ) -> None:
         self._outcome, self._name, self._lock = outcome, name, threading.RLock()
+        self._whole = whole
+        """For one part of a cell, the cell's contents and the part's index."""
         self._last_page: tuple[Findings, Page] | None = None
 
     def findings(self, *, waits: bool = True) -> Findings:
@@ -41,8 +45,17 @@ class LiveContents:
             if (part := self.findings().main) is None:
                 return None
             if (analysed := analyses.analysed(analysis, part)) is not part:
-                self._outcome = Outcome(self.findings().with_main(analysed))
+                self._keep(self.findings().main_index, analysis, analysed.results[analysis])
             return analysed.results.get(analysis)
+
+    def _keep(self, index: int, analysis: str, result: Any) -> None:
+        def with_result(found: Findings) -> Findings:
+            return found.with_part(index, found.parts[index].with_result(analysis, result))
+
+        with self._lock:
+            self._outcome = self._outcome.changed(with_result)
+        if self._whole is not None:
+            self._whole[0]._keep(self._whole[1], analysis, result)
 
     def facts(self, *, waits: bool) -> Facts:
         found = self.findings(waits=waits)
@@ -54,7 +67,8 @@ class LiveContents:
     def parts(self) -> list[LiveContents]:
         def part(index: int, so_far: Findings) -> LiveContents:
             is_late = self._outcome.finish is not None and so_far.parts[0].executable is None
-            return LiveContents(Outcome(so_far, (lambda: self.findings().of_parts[index]) if is_late else None))
+            finish = (lambda: self.findings().of_parts[index]) if is_late else None
+            return LiveContents(Outcome(so_far, finish), whole=(self, index))
 
         return [part(index, so_far) for index, so_far in enumerate(self.findings(waits=False).of_parts)]
 

@@ -1,4 +1,4 @@
-"""A saved report without the user's data, tracebacks and home folder. Every file that is written goes through here."""
+"""A saved report without the user's data, tracebacks and home folder. Every saved report goes through here."""
 
 import dataclasses
 import functools
@@ -34,11 +34,12 @@ def of_file(file: File) -> File:
 
 
 def _other_source(entry: SavedReport) -> Iterator[str]:
-    """The text besides the source whose numbers may be shown: the lines that notes blame, and a sweep's points."""
+    """The other text whose numbers may be shown: blamed lines, the first screen's row labels, and a sweep's points."""
     yield from (note.source or "" for note in entry.notes)
+    if (shown := entry.page.timings) is not None:
+        yield from (cell for row in shown.rows for cell in row[: shown.text_columns])
     if (table := entry.tables.get("timings")) is not None:
-        labels = (*table.axes, "variant", "options", "signature")
-        yield from (str(row[name]) for row in table.records() for name in labels if row.get(name) is not None)
+        yield from (str(row[axis]) for row in table.records() for axis in table.axes if row.get(axis) is not None)
 
 
 def _without_home(value: Any) -> Any:

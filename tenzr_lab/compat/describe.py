@@ -178,7 +178,7 @@ def is_jax_primitive(primitive: Any) -> bool:
 
 
 def describe_primitive(primitive: Any) -> str:
-    """The name of one of JAX's primitives. Any other matches nothing: its name may be shared, and its rule change."""
+    """The name of one of JAX's primitives. Any other gets a unique text, since its name does not identify it."""
     return primitive.name if is_jax_primitive(primitive) else _unique()
 
 

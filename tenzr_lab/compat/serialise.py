@@ -43,7 +43,7 @@ def _cpu_features() -> str:
 
 
 def dump(compiled: Any) -> tuple[dict[str, Any], list[bytes]]:
-    """An executable as a JSON header and bytes. Call this before its first run, after which one that sorts fails."""
+    """An executable as a JSON header and bytes. Call this early: one that sorts fails after its first run."""
     if lacking := private.missing(private.Feature.DISK):
         raise NotSerialisable(f"the disk cache is off on jax {jax.__version__}, which has no {lacking[0]}")
     parts = compiled._executable._unloaded_executable

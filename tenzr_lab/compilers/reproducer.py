@@ -14,17 +14,13 @@ from pathlib import Path
 import jax
 
 from tenzr_lab.compat.versions import JAXLIB
+from tenzr_lab.files import own_folder
 from tenzr_lab.program.ir import digest
 from tenzr_lab.version import VERSION
 
 MODULE, FLAGS, SCRIPT = "module.mlir", "flags.json", "reproduce.py"
 _KEPT = 20  # Each folder may hold a large module, so older ones are removed.
 _NAME = re.compile(r"tenzr-[0-9a-f]{16}")
-
-
-def _root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tenzr-lab" / "dumps"
-    return Path(os.path.expanduser(os.environ.get("TENZR_DUMP_DIR") or default)).absolute()
 
 
 def write(
@@ -38,7 +34,9 @@ def write(
 
     `compiler` has the `compiler` and `revision` for `versions.json`. `arguments` gives the command for a folder.
     """
-    folder = _root() / f"tenzr-{digest(compiler['revision'], text, json.dumps(flags))[:16]}"
+    folder = (
+        own_folder("dumps", "TENZR_DUMP_DIR") / f"tenzr-{digest(compiler['revision'], text, json.dumps(flags))[:16]}"
+    )
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)  # A module holds the user's constants.
     write_inputs(folder, text, flags)

@@ -5,7 +5,6 @@ They go in a separate folder. If JAX can find the plugin and there is no GPU, it
 
 import dataclasses
 import importlib.util
-import os
 import platform
 import re
 import shutil
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from tenzr_lab.compat.versions import JAXLIB
 from tenzr_lab.errors import PluginError
+from tenzr_lab.files import own_folder
 from tenzr_lab.units import clip, size
 
 FOLDER_VARIABLE = "TENZR_TARGETS_DIR"
@@ -36,8 +36,7 @@ class Toolchain:
 
 def folder() -> Path:
     """The folder that the wheels for this jaxlib are installed in."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tenzr-lab" / "targets"
-    return Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or default)).absolute() / f"jaxlib-{JAXLIB}"
+    return own_folder("targets", FOLDER_VARIABLE) / f"jaxlib-{JAXLIB}"
 
 
 def find() -> Toolchain:

@@ -84,7 +84,7 @@ def _are_simple(params: Iterable[Any]) -> bool:
 
 
 def _has_only_ints(items: tuple[Any, ...]) -> bool:
-    """Whether a tuple holds only ints, at any depth. A bool is not enough, since `(1,) == (True,)`."""
+    """Whether a tuple holds only ints, at any depth. Bools are refused, since `(1,) == (True,)`."""
     return all(type(item) is int or (type(item) is tuple and _has_only_ints(item)) for item in items)
 
 

@@ -81,7 +81,7 @@ class Checks:
 
 
 def checks_in(file: parsing.File, variables: Collection[str]) -> Checks:
-    """A cell's checks. `variables` hold the result's arrays, and are none if some array has no variable."""
+    """Find a cell's checks. `variables` names the result's arrays, or is empty if some array has no name."""
 
     def only_shows(node: ast.AST) -> bool:
         is_call = isinstance(node, ast.Expr) and parsing.Site(file, node.value).callee in _SHOWING

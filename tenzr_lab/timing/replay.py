@@ -127,7 +127,7 @@ def _inlined(ops: Sequence[Op], results: Sequence[Atom], atoms: dict[Atom, Atom]
     for op in ops:
         operands = tuple(atoms.get(atom, atom) for atom in op.inputs)
         outputs: Sequence[Atom]
-        if jaxprs.is_jitted_by_user(op.call) or op.call.primitive.name == "remat2":
+        if jaxprs.is_jitted_by_user(op.call) or op.primitive == "remat2":
             body = op.operator.bodies[0]
             outputs = _inlined(body.ops, body.results, dict(zip(body.inputs, operands, strict=True)), found)
         else:

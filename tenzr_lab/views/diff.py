@@ -15,7 +15,7 @@ from tenzr_lab.views.timings import UNCLEAR
 _MAX_LINES = 400
 _MAX_SOURCE = 40
 _WHOLE_SOURCE = 8  # As many lines as are in view without scrolling.
-_MAX_ROWS = 4  # Of the functions that were compiled, and of the profiled lines.
+_MAX_ROWS = 4  # The most rows for compiled functions, and for profiled lines.
 _PHASES = {
     "wall time": ("total",),
     "  compiling": ("trace", "lower", "compile"),

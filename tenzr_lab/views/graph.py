@@ -26,7 +26,7 @@ from tenzr_lab.views.page import TITLES, Content, Links, Section, do_other_work,
 
 TIMEOUT = 5.0
 """The seconds that a report waits for the layout of each stage's graph."""
-# When to try a graph again that timed out. A hit must not wait for it, but the machine may only have been busy.
+# The earliest retry of each graph that timed out. A hit must not wait again, but the machine may have been busy.
 _not_before = memos.Table[float](1024)
 _SECONDS_UNTIL_RETRY = 120
 # Turns DOT graphs on stdin, separated by NUL, into SVG, with the Graphviz that pygraphviz bundles.

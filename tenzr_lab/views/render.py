@@ -24,7 +24,7 @@ from tenzr_lab.views.page import Bar, CodeLine, Content, Link, NoteLine, Page, T
 
 _HEAVY = 6000  # A view with this many characters of HTML is compressed.
 _PLAIN_LINES = 600  # The most lines of one listing in text, and in HTML that needs no script.
-_MAX_CHARACTERS = 16 * 10**6  # Of all the rendered views that are kept for a hit.
+_MAX_CHARACTERS = 16 * 10**6  # The most characters of rendered views that are kept for reuse.
 _BAR_WIDTH = 18
 _PIECES = {
     "": "{}",

@@ -156,3 +156,10 @@ def test_a_baseline_has_no_value_of_the_data(nb, tmp_path, monkeypatch):
     monkeypatch.setenv("TENZR_UPDATE_BASELINES", "1")
     tz.expect(nb.tenzr("y = jax.jit(lambda v: v * data + data[1])(x)"), baseline=tmp_path / "step.json")
     assert not leaks((tmp_path / "step.json").read_text(encoding="utf-8"))
+
+
+def test_a_size_of_a_run_that_is_not_shown_uncovers_no_constant(nb):
+    for size in (731, 5, 6, 7, 8, 9):
+        nb.run(f"v, scale = jnp.ones({size}), {731.0 if size == 9 else 3.0}")
+        report = nb.tenzr("y = v * scale", "--budget 20ms --name sizes")
+    assert "731" in str(report.program) and "731" not in str(report.to_dict()["report"]["program"]["listings"])

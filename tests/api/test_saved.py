@@ -329,3 +329,18 @@ def test_a_summary_has_each_finding_with_its_patch_also_from_a_file_of_version_1
     summary = nb.tenzr("y = A @ A @ v", "--tune --budget 20s").summary()
     assert summary["findings"][0]["patch"] == "-y = A @ A @ v\n+y = A @ (A @ v)" in summary["patch"]
     assert summary["findings"][0]["file"] is None and len(json.dumps(summary, allow_nan=False)) < 3000
+
+
+def test_a_result_that_is_read_from_a_part_is_saved_with_the_whole(nb, tmp_path):
+    report = nb.tenzr("y = jnp.outer(x, x)\nfor _ in range(100):\n    y = jnp.tanh(y)")
+    at_peak = report.parts[0].memory.at_peak
+    assert report.parts[0].memory is report.parts[0].memory
+    assert list(again(report, tmp_path).parts[0].memory.at_peak.bytes) == list(at_peak.bytes)
+
+
+def test_a_diff_refuses_a_damaged_table_of_times(nb, tmp_path):
+    data = nb.tenzr("y = x + 1").to_dict()
+    account = data["report"]["tables"]["account"]
+    account["rows"][0][[name for name, _ in account["columns"]].index("seconds")] = "abc"
+    with pytest.raises(tz.ReportFileError, match="damaged"):
+        tz.diff(loaded_from(data, tmp_path), tz.last())

@@ -47,7 +47,7 @@ def of_ops(ops: Iterable[Op]) -> Work:
     def of_op(op: Op, in_loop: bool) -> Work:
         if not (runs := _bodies_run(op)):
             return Work(_op_flops(op), _op_bytes(op, in_loop))
-        name = op.call.primitive.name
+        name = op.primitive
         if name == "cond":
             return formulas.either([of_body(body, in_loop) for body, _ in runs])
         return sum((of_body(body, in_loop or name in ("scan", "while")) * times for body, times in runs), Work())
@@ -57,7 +57,7 @@ def of_ops(ops: Iterable[Op]) -> Work:
 
 def _bodies_run(op: Op) -> list[tuple[Body, float]]:
     """The bodies that a call, a loop or a branch runs, and how often; NaN where that depends on values."""
-    name, params, bodies = op.call.primitive.name, op.call.params, op.operator.bodies
+    name, params, bodies = op.primitive, op.call.params, op.operator.bodies
     if not bodies:
         return []
     if name in _CALLS:
@@ -82,7 +82,7 @@ def _array(atom: Atom) -> Array:
 
 def _op_bytes(op: Op, in_loop: bool) -> float:
     """The bytes that an op reads and writes. A slice or a gather reads only the elements that it takes."""
-    name = op.call.primitive.name
+    name = op.primitive
     if name in _NO_TRAFFIC:
         return 0.0
     # A Python number is part of the code.
@@ -97,7 +97,7 @@ def _op_bytes(op: Op, in_loop: bool) -> float:
 
 
 def _op_flops(op: Op) -> float:
-    name, params = op.call.primitive.name, op.call.params
+    name, params = op.primitive, op.call.params
     if name in _NO_ARITHMETIC:
         return 0.0
     operands, results = [*map(_array, op.inputs)], [*map(_array, op.outputs)]

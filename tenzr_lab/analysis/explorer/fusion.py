@@ -49,7 +49,7 @@ def kernels(module: hlo.HloModule, locator: Locator, ops: Sequence[Op] = ()) -> 
     """A module's kernels. The program's `ops` serve to name those that XLA made of one op and left without metadata."""
     found = {step.name: of_instruction(module, step, locator) for step in module.kernels}
     unnamed = {step.name for step in module.kernels if not any(op_ids(module, step, locator))}
-    rewritable = [(i, op) for i, op in walk(ops) if op.call.primitive.name in _REWRITABLE] if unnamed else []
+    rewritable = [(i, op) for i, op in walk(ops) if op.primitive in _REWRITABLE] if unnamed else []
     while unnamed and rewritable:
         group, before, after = _connected(module, min(unnamed), unnamed)
         unnamed -= {step.name for step in group}
@@ -103,7 +103,7 @@ def _made_from(
     sizes = {array.size for step in before for array in step.arrays}
     first = max((op_id[0] for step in before for op_id in op_ids(module, step, locator)), default=0)
     last = min((max(ids)[0] for step in after if (ids := list(op_ids(module, step, locator)))), default=math.inf)
-    found = [(op_id, op) for op_id, op in rewritable if op.call.primitive.name in primitives]
+    found = [(op_id, op) for op_id, op in rewritable if op.primitive in primitives]
     found = [(op_id, op) for op_id, op in found if op.inputs[0].aval.size in sizes] or found
     found = [(op_id, op) for op_id, op in found if first <= op_id[0] <= last] or found
     return [op for _, op in found]

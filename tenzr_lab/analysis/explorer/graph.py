@@ -97,7 +97,7 @@ def _of_program(program: Program) -> list[Node]:
             # A function of JAX's own, such as `relu`, is one node, unless it is all that there is.
             is_users = bodies and any(inner.source for body in bodies_in([op]) for inner in body.ops)
             is_alone = len(program.ops) == 1 and function is program
-            if builder.has_room and (op.is_call or op.call.primitive.name in _CALLS) and (is_users or is_alone):
+            if builder.has_room and (op.is_call or op.primitive in _CALLS) and (is_users or is_alone):
                 inner = (*groups, Group(title, "function")) if op.is_call else groups
                 made.update(zip(op.outputs, walk(bodies[0], edges, here, inner), strict=True))
                 continue
@@ -106,7 +106,7 @@ def _of_program(program: Program) -> list[Node]:
                 title += f"({listing([repr(atom) if isinstance(atom, Constant) else '·' for atom in op.inputs], 4)})"
             form = op.operator.digest, *(each.aval if each.aval.shape else each.digest for each in constants)
             node = Node("call" if op.is_call else "op", title, "", tuple(filter(None, edges)), source, groups, form)
-            if op.call.primitive.name in ("scan", "while", "cond", "shard_map") and builder.has_room:
+            if op.primitive in ("scan", "while", "cond", "shard_map") and builder.has_room:
                 length = op.call.params.get("length")
                 start, inner = builder.open_region(node, f"scan of {count(length, 'step')}" if length else op.name)
                 ends = []

@@ -171,7 +171,7 @@ class Graph:
             )
             self.ops.append(placed)
             results: Sequence[Node] = [placed] * len(op.outputs)
-            is_call = bool(op.operator.bodies and _CALLS.match(op.call.primitive.name))
+            is_call = bool(op.operator.bodies and _CALLS.match(op.primitive))
             for body in op.operator.bodies:
                 # A branch takes the last operands, and so does a loop's body. Its condition takes only some of them.
                 count = len(op.outputs) if op.name == "while" and body is not op.operator.bodies[-1] else None

@@ -136,7 +136,7 @@ def of_part(part: Part, stages: Iterable[str] = (), *, by_line: bool = False) ->
 def compiled_loops(part: Part) -> list[CompiledLoop]:
     lengths: dict[tuple[Source, str], list[int]] = defaultdict(list)
     for op in all_ops(part.program.ops):
-        if op.source is not None and (name := op.call.primitive.name) in ("scan", "while"):
+        if op.source is not None and (name := op.primitive) in ("scan", "while"):
             lengths[op.source, name].append(int(op.call.params.get("length", 0)))
     return [
         CompiledLoop(_file_name(at), at.line, at.text, max(found) if name == "scan" else None)
