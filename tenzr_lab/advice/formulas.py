@@ -118,7 +118,7 @@ def _operand_node(scope: Scope, operand: PatternValue, read: list[Site]) -> ast.
 
 
 def _in_same_frame(made: Sequence[Site], at: Sequence[Site]) -> Site | None:
-    """Of one op's sites `made`, the one in the innermost frame of another op's sites `at`, if the two share it."""
+    """Where the op behind `made` was written, within the function call that `at` is in; None if outside it."""
     extra = len(made) - len(at)
     return made[extra] if extra >= 0 and made[extra + 1 :] == at[1:] else None
 

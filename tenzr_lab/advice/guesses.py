@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterable
 
-from tenzr_lab.advice.scopes import rounds_of, shape_of, size_of
+from tenzr_lab.advice.scopes import rounds_of, size_of
 from tenzr_lab.analysis.costs import op_work
 from tenzr_lab.program.evaluate import can_descend
-from tenzr_lab.program.ir import Op
+from tenzr_lab.program.ir import Op, shape_of
 
 _SECONDS_PER_FLOP = 2e-11
 _SECONDS_PER_ELEMENT = 3e-10

@@ -19,7 +19,7 @@ from tenzr_lab.introspect import objects
 _NEEDS_PYTHON = frozenset(
     "append block_until_ready bool device_get display float int item next print tolist".split()  # noqa: SIM905
 )
-_MAX_SEARCHED = 50  # A tree of arrays shows its first array among so many objects.
+_MAX_SEARCHED = 50  # Only this many objects of a value are searched for an array.
 CAVEAT = "A jitted function reads its globals once, at its first call, so define it again if one of them changes."
 
 

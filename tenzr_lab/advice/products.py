@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from tenzr_lab.advice import syntax
 from tenzr_lab.advice.formulas import PatternValue
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of, size_of
-from tenzr_lab.program.ir import Atom, Constant, Op
+from tenzr_lab.advice.scopes import Scope, is_library_call, size_of
+from tenzr_lab.program.ir import Atom, Constant, Op, shape_of
 
 Kind = Literal["product", "diagonal", "outer", "sum"]
 """The kinds of op that a reader may open. It always opens transpositions, broadcasts and scalings."""

@@ -181,7 +181,7 @@ class Rule:
     It may propose several spellings of one change: those that do not fit are dropped, and the first that pays is kept.
     """
     cause: str
-    """For a rule whose change nearly always pays, the sentence of an idea whose proposal has no `cause`."""
+    """The text of an idea whose proposal has no `cause`. Only a rule whose change nearly always pays has one."""
     may_need_jit: bool
     """Whether the change is slow to trace, and so may pay in eager code only with `jit` around it."""
 

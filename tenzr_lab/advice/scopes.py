@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tenzr_lab.compat import jaxprs
 from tenzr_lab.program.evaluate import can_descend
-from tenzr_lab.program.ir import Atom, Body, Op
+from tenzr_lab.program.ir import Atom, Body, Op, shape_of
 from tenzr_lab.program.program import Program
 
 _WHILE_ROUNDS = 20  # A guess, since the values decide.
@@ -121,10 +121,6 @@ def is_library_call(op: Op) -> bool:
     if not op.is_call or jaxprs.is_jitted_by_user(op.call):
         return False
     return all(inner.source is None for inner in op.operator.bodies[0].ops)
-
-
-def shape_of(atom: Atom) -> tuple[int, ...]:
-    return tuple(getattr(atom.aval, "shape", ()))
 
 
 def size_of(atom: Atom) -> int:

@@ -179,7 +179,7 @@ class Search:
         return self._request.record.warm_seconds * _RUNS_IN_THE_BUDGET > 2 * self._budget
 
     def _pure_start(self) -> Start:
-        """The start for trials that run unasked. Raises unless they are free of effects and fit the limits."""
+        """The cell and its variables for trials without `--tune`. Raises if they have an effect or pass a limit."""
         rerun, records = self._request.rerun, self._request.records
         if rerun is None or not rerun.is_proved or any(part.acted or part.is_stale for part in records):
             raise StoppedShort(f"this change needs your code to run again; add {self._request.flag} to allow that")

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
-from tenzr_lab.program.ir import Atom, Constant, Op
+from tenzr_lab.advice.scopes import Scope, is_library_call
+from tenzr_lab.program.ir import Atom, Constant, Op, shape_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,8 @@ from tenzr_lab.advice.results import Differs
 from tenzr_lab.advice.runner import Start, place_of
 from tenzr_lab.advice.verdicts import LEAST_SAVING, NOTABLE_COST, Bar, Figures, Outcome, Verdict
 from tenzr_lab.advice.versions import Version
-from tenzr_lab.compat import arrays, settings
+from tenzr_lab.analysis.stages import recompiling
+from tenzr_lab.compat import arrays
 from tenzr_lab.compilers import waiting
 from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.errors import StoppedShort, TenzrError, first_line
@@ -241,7 +242,7 @@ def peak_of_run(guard: Guard, choice: CompilerChoice, deadline: float) -> float:
 
 
 def start_compiling(guard: Guard, choice: CompilerChoice) -> None:
-    """Start the compiles that `of_run` will wait for."""
+    """Start the compiles that `peak_of_run` will wait for."""
     for call in large_calls(guard):
         footprint(call, choice)
 
@@ -256,13 +257,12 @@ def large_calls(guard: Guard) -> list[CompiledCall]:
 def footprint(call: CompiledCall, choice: CompilerChoice) -> Future[float]:
     """The bytes that one call needs. A compile cannot be stopped, so it runs on a thread that can be left behind."""
     if call.footprint is None:
-        call.footprint = waiting.in_background(functools.partial(_bytes_needed, call.program, choice))
+        call.footprint = recompiling.once(None, "footprint", call.program, choice, _bytes_needed)
     return call.footprint
 
 
 def _bytes_needed(program: Program, choice: CompilerChoice) -> float:
-    with settings.without_recording(), settings.applied(program.settings):
-        compiled = choice.compile(program)[1]
+    compiled = choice.compile(program)[1]
     if compiled.working_memory is None or compiled.shardings is not None:
         raise StoppedShort("the compiler does not say how much memory the code takes on one device")
     # A donated input shares the buffer of an output of its type.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tenzr_lab.compat import jaxprs
 from tenzr_lab.compat.describe import describe, describe_type
 from tenzr_lab.program import text
-from tenzr_lab.program.ir import Atom, Constant, Op, Value, count_ops, exact_type_text
+from tenzr_lab.program.ir import Constant, Op, Value, count_ops, exact_type_text, shape_of
 from tenzr_lab.program.program import Program
 from tenzr_lab.units import clip
 
@@ -125,12 +125,8 @@ def _input(value: Value) -> InputOutline:
         value.name,
         KeyPart(exact_type_text(value.aval), describe_type(value.aval)),
         KeyPart(text.commitment(value.placement), describe(value.placement)),
-        _shape(value),
+        shape_of(value),
     )
-
-
-def _shape(atom: Atom) -> Shape:
-    return tuple(getattr(atom.aval, "shape", ()))
 
 
 def _op(op: Op, bodies: tuple[tuple[OpOutline, ...], ...], following: Sequence[Op]) -> OpOutline:
@@ -146,7 +142,7 @@ def _op(op: Op, bodies: tuple[tuple[OpOutline, ...], ...], following: Sequence[O
         settings=_context(op.call.context),
         operands=", ".join(exact_type_text(atom.aval) for atom in op.inputs),
         result=", ".join(exact_type_text(value.aval) for value in op.outputs),
-        shapes=tuple(map(_shape, op.outputs)),
+        shapes=tuple(map(shape_of, op.outputs)),
         variable=_variable(op, following),
     )
 

@@ -16,7 +16,7 @@ import numpy as np
 from tenzr_lab import memos
 from tenzr_lab.compat import arrays, sources
 from tenzr_lab.notes import Note, Wording
-from tenzr_lab.program.ir import Atom, Body, Constant, Op, Value, type_text
+from tenzr_lab.program.ir import Atom, Body, Constant, Op, Value, shape_of, type_text
 from tenzr_lab.program.source import Source, innermost, line_in
 
 _BROADCAST = Wording(
@@ -114,7 +114,7 @@ def _follow(ops: Sequence[Op], marks: dict[Atom, _Mark], mapped: int) -> list[Me
                 found += [_called_by(op, meeting) for meeting in inside]
             results = [_called_by(op, m) if isinstance(m, Meeting) and m not in given else m for m in results]
         elif op.name == "reduce_sum" and isinstance(given[0], Meeting):
-            rank = len(_shape(op.inputs[0]))
+            rank = len(shape_of(op.inputs[0]))
             found += [given[0]] if {rank - 2, rank - 1} <= set(op.call.params["axes"]) else []
         else:
             results = [_mark(op, given)] * len(op.outputs)
@@ -146,12 +146,12 @@ def _called_by(op: Op, meeting: Meeting) -> Meeting:
 
 def _mark(op: Op, given: Sequence[_Mark]) -> _Mark:
     """The mark for the results of an op that has no body."""
-    shape, name = _shape(op.outputs[0]), op.name
+    shape, name = shape_of(op.outputs[0]), op.name
     if name in _LAYERS:  # In `A @ v[:, None]`, the axis is the user's, and may still have been forgotten.
         return Origin.UNKNOWN if given[1] is Origin.ADDED and is_column(op.inputs[1].aval) else Origin.LAYER
     if name == "iota":
         return Origin.ADDED
-    if 1 in shape and op.inputs and (first := _shape(op.inputs[0])) and name != "split":
+    if 1 in shape and op.inputs and (first := shape_of(op.inputs[0])) and name != "split":
         keeps_column = first[-1] == shape[-1] == 1
         if shape.count(1) > first.count(1) and not keeps_column:
             # One column of a model's output, such as a mean beside a variance, may be either.
@@ -159,30 +159,30 @@ def _mark(op: Op, given: Sequence[_Mark]) -> _Mark:
     mark, size = Origin.UNKNOWN, math.prod(shape)
     for atom, its in zip(op.inputs[:1] if name == "gather" else op.inputs, given, strict=False):
         if isinstance(its, Meeting):
-            if _shape(atom) == shape:
+            if shape_of(atom) == shape:
                 return its
-        elif its > mark and math.prod(_shape(atom)) >= size:  # A bias says nothing of the shape.
+        elif its > mark and math.prod(shape_of(atom)) >= size:  # A bias says nothing of the shape.
             mark = its
     return mark
 
 
 def _column_and_row(op: Op, makers: Mapping[Atom, Op], mapped: int) -> tuple[Atom, Atom] | None:
     """The operands of an op that makes a square of a column and of a vector, to which JAX itself adds the axis."""
-    shape = _shape(op.outputs[0])
+    shape = shape_of(op.outputs[0])
     if len(shape) < 2 + mapped or not 1 < shape[-1] == shape[-2] or len(op.inputs) < 2:
         return None
-    column = next((atom for atom in op.inputs if _shape(atom)[-2:] == (shape[-1], 1)), None)
+    column = next((atom for atom in op.inputs if shape_of(atom)[-2:] == (shape[-1], 1)), None)
     if column is None or op.name in _LAYERS or "transpose" in op.name_stack.transforms:
         return None
     for atom in op.inputs:
         row, maker = None, makers.get(atom)
-        if op.name == "_where" and _shape(atom) == shape[-1:]:  # `jnp.where` broadcasts in its own way.
+        if op.name == "_where" and shape_of(atom) == shape[-1:]:  # `jnp.where` broadcasts in its own way.
             row = atom
-        elif _shape(atom)[-2:] == (1, shape[-1]):
+        elif shape_of(atom)[-2:] == (1, shape[-1]):
             while maker is not None and maker.name == "broadcast_in_dim" and _caller(maker) == _caller(op):
                 row, maker = maker.inputs[0], makers.get(maker.inputs[0])
         # In `s - s.ravel()`, the code has both forms of one array at hand, and means all pairs.
-        if row is not None and _shape(row)[-2:] != (1, shape[-1]) and _base(row, makers) is not _base(column, makers):
+        if row is not None and shape_of(row)[-2:] != (1, shape[-1]) and _base(row, makers) is not _base(column, makers):
             return column, row
     return None
 
@@ -195,7 +195,7 @@ def _caller(op: Op) -> object:
 
 def _base(atom: Atom, makers: Mapping[Atom, Op]) -> Atom:
     """The array from which `atom` was made by reshapes and other views of the same size."""
-    while atom in makers and math.prod(_shape(makers[atom].inputs[0])) == math.prod(_shape(atom)):
+    while atom in makers and math.prod(shape_of(makers[atom].inputs[0])) == math.prod(shape_of(atom)):
         atom = makers[atom].inputs[0]
     return atom
 
@@ -203,7 +203,3 @@ def _base(atom: Atom, makers: Mapping[Atom, Op]) -> Atom:
 def is_column(aval: arrays.Aval) -> bool:
     shape: tuple[int, ...] = getattr(aval, "shape", ())
     return len(shape) > 1 and shape[-1] == 1
-
-
-def _shape(atom: Atom) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())

@@ -133,7 +133,8 @@ class NonFiniteWatch:
     def starting(self, call: Call, args: Sequence[Any]) -> None:
         try:
             self._cost += _SECONDS_PER_CALL + _SECONDS_PER_OPERAND * len(args)
-            if self._is_asked or kind_of(call).is_jitted_by_user:
+            # Testing the name first saves a call for each eager op.
+            if self._is_asked or (call.primitive.name == "jit" and kind_of(call).is_jitted_by_user):
                 self._starting(call, args)
             else:
                 self._unchecked += observing.is_alone(self)

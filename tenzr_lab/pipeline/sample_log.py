@@ -14,7 +14,7 @@ from tenzr_lab.pipeline.call_log import CallLog, CallOrigin, DeviceQueue
 
 _NEAR = 0.02  # JAX's slow path, within this many seconds of an observed call, was taken for the recorder's sake.
 _WAITS = ("block_until_ready", "asarray", "array", "asanyarray")  # These wait in C++, and leave no frame.
-# Reading a stack between JAX's calls takes ten times as long as in one go, but a long run's would delay its report.
+# This many stacks are read after the run, which is ten times faster. Later ones are read at once, or the report waits.
 _READ_LATER = 100
 _FOLDED_TICKS, _FOLDED_SLOWDOWN = 16, 3  # A folded loop's turns are alike, so after some samples fewer will do.
 

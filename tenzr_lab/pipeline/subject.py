@@ -16,7 +16,7 @@ class Subject:
     """The code that a record is of."""
 
     name: str
-    """What lists of cache entries call it."""
+    """The name that lists of cache entries show."""
     origin: str
     """Runs with one origin share a timing table."""
     file: str
@@ -30,7 +30,7 @@ class Subject:
 
 
 def origin_of(text: str, options: Options) -> str:
-    """What runs that share a timing table have in common."""
+    """The key of a run's timing table: its label, or else the digest of its text."""
     return options.origin or digest(text.strip())
 
 

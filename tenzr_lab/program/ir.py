@@ -27,6 +27,11 @@ def type_text(aval: arrays.Aval) -> str:
     return f"{arrays.short_dtype(aval.dtype)}[{','.join(map(str, aval.shape))}]"
 
 
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    """The shape of a value or a constant; empty for one that is no array, such as a token."""
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
 def exact_type_text(aval: arrays.Aval) -> str:
     """A type's text that also shows whether it is weak, such as `weak f32[]`."""
     return ("weak " if getattr(aval, "weak_type", False) else "") + type_text(aval)

@@ -145,7 +145,8 @@ class Compile:
     @property
     def reason(self) -> str:
         if self.changes:
-            reason = listing([*map(str, self.changes)], 3, "; ")
+            rest = [f"and {len(self.changes) - 3} more"] if len(self.changes) > 3 else []
+            reason = "; ".join([*map(str, self.changes[:3]), *rest])
         else:
             reason = "; ".join([self.remark, *map(str, self.new_arguments[:2])])
         if self.same_program:

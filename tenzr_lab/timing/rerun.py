@@ -143,7 +143,7 @@ class Rerun:
 
     def _runner(
         self, scope: dict[str, Any], namespace: dict[str, Any], start: Mapping[str, Any], results: Sequence[str]
-    ) -> Callable[[], None]:
+    ) -> Callable[[], Any]:
         """A function that runs the cell once, from the bindings in `start`."""
         # A variable that the cell leaves alone holds no new result, so there is nothing in it to wait for.
         code, results = self._code, [name for name in results if name in start]
@@ -160,10 +160,12 @@ class Rerun:
 class CallRerun(Rerun):
     """A function on fixed arguments, as a cell of one call. Create this before the function is traced."""
 
+    # An objection quotes the variable that it is about, so these are named for the user to read.
+    _NAMES = ("the function", "an argument", "a keyword argument")
+
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, force: bool) -> None:
         self._variables = {"function": fn, "args": tuple(args), "kwargs": dict(kwargs)}
-        # An objection quotes the variable that it is about, so these are named for the user to read.
-        variables = {"the function": fn, "an argument": tuple(args), "a keyword argument": dict(kwargs)}
+        variables = dict(zip(self._NAMES, self._variables.values(), strict=True))
         function, positional, keywords = (ast.Name(name, ast.Load()) for name in variables)
         call = ast.Call(function, [ast.Starred(positional, ast.Load())], [ast.keyword(None, keywords)])
         muted = functools.partial(_muted_print, getattr(fn, "__globals__", {}))
@@ -172,6 +174,17 @@ class CallRerun(Rerun):
     def as_it_began(self) -> tuple[Cell, dict[str, Any]]:
         tree = ast.parse("result = function(*args, **kwargs)")
         return Cell(tree, "<call>", self._variables, self._variables, compile), self._variables
+
+    def _runner(self, scope: dict[str, Any], namespace: dict[str, Any], *_: Any) -> Callable[[], Any]:
+        """A function that makes the call and returns its value, which the compiled results are compared with."""
+        fn, args, kwargs = (namespace[name] for name in self._NAMES)
+
+        def run() -> Any:
+            result = fn(*args, **kwargs)
+            wait(result)
+            return result
+
+        return run
 
 
 def _bind(namespace: dict[str, Any], values: Mapping[str, Any]) -> None:

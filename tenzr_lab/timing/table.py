@@ -28,7 +28,7 @@ _MAX_TOTAL_ROWS = 20_000
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One row of a table. The fields are the columns that `docs/timings.md` explains. NaN and None mean unknown."""
+    """One row of a table. The fields are the columns that `docs/reference.md` explains. NaN and None mean unknown."""
 
     signature: str = ""
     eager_s: float = math.nan

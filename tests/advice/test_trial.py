@@ -209,3 +209,11 @@ def test_a_change_that_is_slow_to_trace_is_also_tried_under_jit(nb, only, monkey
     earlier, cell = nb.tenzr("J = jax.jacfwd(two)(v)", TIMED).patch.changes
     assert earlier.after.endswith("\n@jax.jit\ndef compute(v):\n    J = jax.jacrev(two)(v)\n    return J\n")
     assert cell.after == "J = compute(v)\n"
+
+
+def test_a_full_svd_of_a_tall_matrix_is_worth_an_idea(nb):
+    nb.run(
+        "A, log = jnp.ones((1200, 30)), []\ndef f(a):\n    U, s, Vh = jnp.linalg.svd(a)\n    return U[:, :5] * s[:5]"
+    )
+    (idea,) = nb.tenzr("log.append(1)\ny = f(A)").notes
+    assert (idea.kind, idea.fields["rule"]) == ("idea", "thin-factorisation")

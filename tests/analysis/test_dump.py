@@ -6,7 +6,6 @@ import tenzr_lab as tz
 from tenzr_lab.analysis.stages import recompiling
 from tenzr_lab.api.report import findings_of
 from tenzr_lab.compilers import files
-from tenzr_lab.compilers.job import CompilerChoice
 from tenzr_lab.program.sites import Locator
 
 
@@ -28,14 +27,6 @@ def test_a_dump_is_compiled_once_and_is_no_lookup():
     again = part_of(lambda y: jnp.tanh(y) * 2)
     assert recompiling.dump_of(again, may_compile=False).files is found.files
     assert "lambda y" in Locator(found.sites, again.program.ops).source(found.module.location(kernel)).text
-
-
-def test_passes_are_compiled_once_and_have_each_programs_names(monkeypatch):
-    first = tz.explore(lambda before: jnp.tanh(before) * 2, jnp.ones(8), no_time=True).passes()
-    report = tz.explore(lambda after: jnp.tanh(after) * 2, jnp.ones(8), no_time=True)
-    monkeypatch.setattr(CompilerChoice, "start", None)
-    assert any("%before" in each.diff for each in first)
-    assert [each.diff for each in report.passes()] == [each.diff.replace("%before", "%after") for each in first]
 
 
 def test_a_file_that_has_only_the_modules_name_is_kept(tmp_path):

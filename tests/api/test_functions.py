@@ -105,3 +105,9 @@ def test_a_stage_is_taken_in_any_letter_case_or_by_its_label():
     report = tz.explore(jnp.sin, jnp.ones(3), no_time=True)
     assert report.graph("HLO").source == report.graph("hlo").source
     assert tz.diff(report, report, stage="Optimised HLO").stage == "hlo"
+
+
+@pytest.mark.parametrize("options", [{"no_time": True}, {"time": True, "budget": "20ms"}], ids=["unasked", "time"])
+def test_the_compiled_result_is_compared_with_the_functions_own_and_not_with_its_trace(options):
+    report = tz.explore(lambda v: v * len(repr(v)), jnp.ones(3), **options)
+    assert report.agrees is False and "numerics" in [note.kind for note in report.notes]

@@ -15,6 +15,11 @@ def test_each_row_names_real_functions_and_is_offered_by_show(nb, analysis):
     assert analysis.name in nb.run("%%tenzr --help\nx").out
 
 
+@pytest.mark.parametrize("row", analyses.TABLE, ids=lambda row: row.name)
+def test_each_row_has_a_view_that_show_can_open(row):
+    assert callable(analyses.resolve(row.view)) and (getattr(row, "flag", "") or row.name) in analyses.VIEWS
+
+
 def test_an_analysis_runs_only_when_it_is_shown_or_read(nb, monkeypatch):
     ran, analysed = [], analyses.analysed
     monkeypatch.setattr(analyses, "analysed", lambda name, *given: ran.append(name) or analysed(name, *given))

@@ -99,13 +99,12 @@ def test_a_numpy_array_that_is_changed_and_changed_back_is_copied(nb):
 
 def test_a_function_is_timed_without_touching_its_globals(capsys):
     module = types.ModuleType("model")
-    source = "def f(v, *, k):\n    print('called')\n    raise ValueError((v + k).tolist())"
+    source = "def f(v, *, k):\n    print('called')\n    return v + k"
     exec(compile(source, "model.py", "exec"), vars(module))
     rerun = CallRerun(module.f, [jnp.ones(2)], {"k": 1}, force=False)
     assert rerun.objection() is None
     with rerun.prepared(()) as task:
-        with pytest.raises(ValueError, match=r"\[2.0, 2.0\]"):
-            task.run()
+        assert task.run().tolist() == [2, 2]
         assert "print" not in vars(module)
     assert capsys.readouterr().out == ""
 

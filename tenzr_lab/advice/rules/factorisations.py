@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from tenzr_lab.advice import flow, formulas, syntax
 from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
+from tenzr_lab.advice.scopes import Scope, is_library_call
 from tenzr_lab.advice.selections import selection_of
 from tenzr_lab.advice.syntax import Edit, Site
-from tenzr_lab.program.ir import Op, Value
+from tenzr_lab.program.ir import Op, Value, shape_of
 
 _FACTORISING = "solve _solve inv cholesky _cholesky eigh _eigh svd qr _qr pinv _pinv expm".split()  # noqa: SIM905
 _LEAST_STEPS = 4  # One factorisation is still needed, so fewer steps gain little.

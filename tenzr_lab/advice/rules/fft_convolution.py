@@ -12,7 +12,7 @@ from tenzr_lab.advice.syntax import Edit, Site
 from tenzr_lab.program.ir import all_ops
 
 _NAMES = ("conv_general_dilated", "convolve", "correlate", "_conv")
-_LEAST_KERNEL = 100  # With fewer elements in the kernel, the transforms cost more than they save.
+_LEAST_KERNEL = 100  # A kernel with fewer elements is taken to be too small to pay for the transforms.
 _SLOWNESS = 10  # With one channel, XLA's convolution is far from the speed of a product.
 _CAVEAT = "Every result then has about the same absolute error, so those far below the largest lose their digits."
 

@@ -7,9 +7,9 @@ from tenzr_lab.advice import formulas, syntax
 from tenzr_lab.advice.formulas import PatternValue
 from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
-from tenzr_lab.advice.scopes import Scope, shape_of, size_of
+from tenzr_lab.advice.scopes import Scope, size_of
 from tenzr_lab.advice.syntax import Edit, Site, Transformation
-from tenzr_lab.program.ir import Atom, Op
+from tenzr_lab.program.ir import Atom, Op, shape_of
 
 _OTHER = {"jacfwd": "jacrev", "jacrev": "jacfwd", "jacobian": "jacfwd"}
 _LEAST_RATIO = 3  # A pass does not cost the same in both modes, so the other must need this many times fewer.

@@ -10,7 +10,7 @@ from tenzr_lab.advice.scopes import is_library_call
 from tenzr_lab.advice.syntax import Edit, Site
 from tenzr_lab.program.ir import Op
 
-_MAX_LOOKED_AT = 200  # Finding an op's site is slow, and a step shows its form within so many ops.
+_MAX_LOOKED_AT = 200  # Only this many ops are looked at, since finding an op's site is slow.
 _SHARE_OF_WORK = 0.1  # The share of the arithmetic's time that fusion may save.
 
 

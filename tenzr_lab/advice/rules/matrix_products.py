@@ -7,9 +7,9 @@ from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.products import Factor, Reader, Term
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
 from tenzr_lab.advice.regrouping import Expression
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
+from tenzr_lab.advice.scopes import Scope, is_library_call
 from tenzr_lab.advice.selections import Selection, selection_of
-from tenzr_lab.program.ir import Op
+from tenzr_lab.program.ir import Op, shape_of
 
 
 @rule(

@@ -8,8 +8,8 @@ from tenzr_lab.advice import formulas, products, regrouping, syntax
 from tenzr_lab.advice.formulas import PatternValue
 from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
-from tenzr_lab.program.ir import Atom, Op
+from tenzr_lab.advice.scopes import Scope, is_library_call
+from tenzr_lab.program.ir import Atom, Op, shape_of
 
 _CAVEAT = "An index that is negative or out of range gave zeros, and would no longer."
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from tenzr_lab.advice import formulas
 from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
-from tenzr_lab.program.ir import Atom, Op
+from tenzr_lab.advice.scopes import Scope, is_library_call
+from tenzr_lab.program.ir import Atom, Op, shape_of
 
-_LEAST_COORDINATES = 8  # With fewer, the matrix product is too thin to be faster.
+_LEAST_COORDINATES = 8  # With fewer coordinates, the matrix product is taken to be too thin to pay.
 _CAVEAT = "Distances that are much smaller than the points' norms lose their digits."
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from tenzr_lab.advice import formulas, syntax
 from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
-from tenzr_lab.advice.scopes import Scope, shape_of, size_of
+from tenzr_lab.advice.scopes import Scope, size_of
 from tenzr_lab.advice.syntax import Site
-from tenzr_lab.program.ir import Atom, Op, all_ops
+from tenzr_lab.program.ir import Atom, Op, all_ops, shape_of
 
 _LEAST_RATIO = 2  # The gathered rows must be this many times the table, or summing it first saves nothing.
 _CAVEAT = "It means the same only while the row that is picked does not depend on the axis that is summed."

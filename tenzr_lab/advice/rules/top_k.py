@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from tenzr_lab.advice import formulas, syntax
 from tenzr_lab.advice.guesses import guess_seconds
 from tenzr_lab.advice.proposal import Proposal, SearchedProgram, rule
-from tenzr_lab.advice.scopes import Scope, is_library_call, shape_of
+from tenzr_lab.advice.scopes import Scope, is_library_call
 from tenzr_lab.advice.selections import Selection, selection_of, subscript
-from tenzr_lab.program.ir import Op
+from tenzr_lab.program.ir import Op, shape_of
 
 _LARGEST_SHARE = 0.25  # For a larger share of the array, `top_k` gains little over a sort.
 

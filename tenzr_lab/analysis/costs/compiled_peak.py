@@ -66,7 +66,7 @@ def of_assignment(program: Program, assignment: buffers.Assignment, sites: Sites
 
 @memos.by_identity
 def _last_answer(assignment: buffers.Assignment) -> list[tuple[object, list[Source | None], Usage]]:
-    """A list for at most one answer: the program's `_naming`, the lines of its top-level ops, and its usage."""
+    """Holds the last usage computed, for reuse on a hit, with its program's `_naming` and top-level lines."""
     return []
 
 

@@ -55,7 +55,7 @@ def measure(part: Part, values: Values) -> Profile | None:
         profile = _profile(part, values, compiled, part.executable.sites)
         if profile.has_hidden_kernels and values.may_run:
             program = compiled.capped.program if compiled.capped else part.program
-            copy = recompiling.once(compiled, "without command buffers", program, part.choice, _without_command_buffers)
+            copy = recompiling.once(None, "without command buffers", program, part.choice, _without_command_buffers)
             profile = dataclasses.replace(_profile(part, values, *waiting.result_of(copy)), is_recompiled=True)
     return profile
 

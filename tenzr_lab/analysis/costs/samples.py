@@ -15,7 +15,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from tenzr_lab.analysis.costs.account import Key, StackSample
-from tenzr_lab.compat import private
+from tenzr_lab.compat import sources
 
 LOOP_BACKLOG = "<loop>"
 """Stands for the function of the calls that a folded loop left on the device."""
@@ -27,13 +27,8 @@ Frames = tuple[tuple[CodeType, int], ...]
 """The code and bytecode offset of each of the user's frames, innermost first."""
 
 
-def location(frame: tuple[CodeType, int]) -> tuple[int, int, int, int]:
-    """The line and column at which a frame's current expression starts, and those at which it ends."""
-    return tuple(private.Traceback.code_addr2location(*frame))
-
-
 def innermost_line(frames: Frames, file: str) -> int | None:
-    return next((location(frame)[0] for frame in frames if frame[0].co_filename == file), None)
+    return next((sources.span_at(*frame)[0] for frame in frames if frame[0].co_filename == file), None)
 
 
 @dataclasses.dataclass(eq=False)

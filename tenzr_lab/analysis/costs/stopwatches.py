@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tenzr_lab.analysis.costs.samples import Frames, innermost_line, location
+from tenzr_lab.analysis.costs.samples import Frames, innermost_line
 from tenzr_lab.compat import sources
 from tenzr_lab.introspect.parsing import FUNCTIONS, Site, file_named, span_of
 from tenzr_lab.notes import Note, Wording
@@ -51,7 +51,7 @@ class _Stopwatch(NamedTuple):
         depth = len(frames) - len(self.callers) - 1
         if depth < 0 or frames[depth + 1 :] != self.callers or frames[depth][0].co_filename != self.start.file.name:
             return False
-        return _end(self.start) <= location(frames[depth])[2:] <= _end(self.stop)
+        return _end(self.start) <= sources.span_at(*frames[depth])[2:] <= _end(self.stop)
 
 
 def timer_notes(moments: Sequence[Moment], file: str, *, is_finished: bool) -> list[Note]:
@@ -89,7 +89,7 @@ def would_mend_a_stopwatch(stack: sources.Traceback) -> bool:
 def _stopwatch_around(frames: Frames) -> _Stopwatch | None:
     """The innermost stopwatch around a call. If it is read several times, only its last reading counts."""
     for depth, frame in enumerate(frames):
-        if (file := file_named(frame[0].co_filename)) and (node := file.node_at(location(frame))):
+        if (file := file_named(frame[0].co_filename)) and (node := file.node_at(sources.span_at(*frame))):
             call = Site(file, node)
             pairs = [*_readings(call.at(call.function)), *_timer_blocks(call)]
             if pairs := [pair for pair in pairs if _end(pair[0]) < _end(call) <= _end(pair[1])]:

@@ -17,9 +17,9 @@ from tenzr_lab.analysis.costs.samples import (
     SeenLoop,
     Step,
     innermost_line,
-    location,
     sampled_on_device,
 )
+from tenzr_lab.compat import sources
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.notes import Note, Wording
 
@@ -144,7 +144,7 @@ def _python_at(
 def _is_the_call(frame: tuple[CodeType, int], call: tuple[CodeType, int]) -> bool:
     """Whether a frame is making the call or storing its results. Storing frees the old arrays, a cost of the call."""
     is_on_its_line = frame[0] is call[0] and _line(frame) == _line(call)
-    return is_on_its_line and (location(frame) == location(call) or not bytecode.callee(*frame))
+    return is_on_its_line and (sources.span_at(*frame) == sources.span_at(*call) or not bytecode.callee(*frame))
 
 
 def _fix(step: Step, seen: Sequence[SeenCall], count: float, each: float) -> str | None:
@@ -164,7 +164,7 @@ def _fix(step: Step, seen: Sequence[SeenCall], count: float, each: float) -> str
 
 
 def _line(frame: tuple[CodeType, int]) -> int:
-    return location(frame)[0]
+    return sources.span_at(*frame)[0]
 
 
 def _text(frame: tuple[CodeType, int]) -> str:

@@ -293,7 +293,8 @@ def selected(part: Part, stage: str, is_folded: bool | None, only: int | str | N
     nodes = _of_stage(stage, part.program, part.executable)
     if only is not None:
         lines = {index: node.source for index, node in enumerate(nodes) if node.source is not None}
-        chosen = [index for index, source in lines.items() if only in (source.line, source.function)]
+        named = {place(source) for source in lines.values() if only in (source.line, source.function)}
+        chosen = [index for index, source in lines.items() if place(source) in named]
         if not chosen:
             known = listing(list(dict.fromkeys(map(str, lines.values()))), 12, "; ")
             raise ValueError(f"no op comes from {only!r}; there are {known}")

@@ -26,9 +26,8 @@ class Pass:
 
 
 def compiler_passes(part: Part) -> tuple[Pass, ...]:
-    """The passes that changed more than names and metadata. They take another compile, once for each executable."""
-    assert part.executable is not None
-    dumps = recompiling.once(part.executable.compiled, "passes", part.program, part.choice, _dump_each_pass)
+    """The passes that changed more than names and metadata. They take another compile."""
+    dumps = recompiling.once(None, "passes", part.program, part.choice, _dump_each_pass)
     found, before, ops_before = [], None, 0
     for name, text in waiting.result_of(dumps):
         module = hlo.parse(text)
@@ -42,8 +41,4 @@ def compiler_passes(part: Part) -> tuple[Pass, ...]:
 
 def _dump_each_pass(program: Program, choice: CompilerChoice) -> list[tuple[str, str]]:
     """The module as it arrived and after each pass, with the pass's name."""
-    job, _ = choice.start(program)
-    dumps = job.passes()
-    # The texts are kept as long as the executable, and many are equal.
-    distinct = {text: text for _, text in dumps}
-    return [(name, distinct[text]) for name, text in dumps]
+    return choice.start(program)[0].passes()

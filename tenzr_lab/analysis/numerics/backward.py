@@ -193,4 +193,4 @@ class Search(abc.ABC):
 
     @abc.abstractmethod
     def _through_loop(self, loop: SearchedLoop, operands: list[Any], masks: list[Mask], place: BodyRun) -> list[Mask]:
-        """The same for a loop, whose results have these masks."""
+        """The elements to follow in a loop's operands, given the masks of its results."""

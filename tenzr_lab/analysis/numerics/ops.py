@@ -9,42 +9,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tenzr_lab.analysis.costs.formulas import words
 from tenzr_lab.analysis.numerics.agreement import read
 from tenzr_lab.compat import arrays, control_flow, jaxprs, sources
 from tenzr_lab.introspect import bytecode
 from tenzr_lab.program.evaluate import run
 from tenzr_lab.program.ir import Atom, Constant, Op, OpId, all_ops
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-BITWISE = _names("and or xor not shift_left shift_right_logical shift_right_arithmetic bitcast_convert_type")
-ELEMENTWISE = (BITWISE - {"bitcast_convert_type"}) | _names(
+BITWISE = words("and or xor not shift_left shift_right_logical shift_right_arithmetic bitcast_convert_type")
+ELEMENTWISE = (BITWISE - {"bitcast_convert_type"}) | words(
     """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
     integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter one_minus_square polygamma
     pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square sub tan
     tanh zeta"""
 )
-REDUCTIONS = _names("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin")
-REARRANGING = _names("broadcast_in_dim concatenate reshape rev split squeeze stack tile transpose unstack")
+REDUCTIONS = words("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin")
+REARRANGING = words("broadcast_in_dim concatenate reshape rev split squeeze stack tile transpose unstack")
 """Primitives that move elements, and drop none."""
-MOVING = REARRANGING | _names(
+MOVING = REARRANGING | words(
     """convert_element_type copy device_put dynamic_slice dynamic_update_slice gather name optimization_barrier pad
     reshard scatter select_n sharding_constraint slice"""
 )
 """Primitives that compute nothing."""
-EXACT = MOVING | _names(
+EXACT = MOVING | words(
     """abs argmax argmin ceil clamp cummax cummin eq floor ge gt is_finite le lt max min ne neg reduce_max reduce_min
     reduce_window_max reduce_window_min round sign sort top_k"""
 )
 """Primitives that move, pick or compare elements, and round none."""
-ADDITIONS = _names("add add_any sub")
-SUMS = ADDITIONS | _names("reduce_sum cumsum dot_general conv_general_dilated reduce_window_sum scatter-add")
-_DRAWS = _names("random_bits random_gamma")
-LOOPS = _names("scan while")
+ADDITIONS = words("add add_any sub")
+SUMS = ADDITIONS | words("reduce_sum cumsum dot_general conv_general_dilated reduce_window_sum scatter-add")
+_DRAWS = words("random_bits random_gamma")
+LOOPS = words("scan while")
 OPERATOR = "an operator"
 _TYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type", "out_dtype")
 

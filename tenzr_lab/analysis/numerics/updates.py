@@ -21,7 +21,7 @@ from tenzr_lab.program.program import Program
 
 # Rounding drops a part of most updates. It is a fault when it drops nearly all.
 _LOST_SHARE = 0.9
-_STILL_SHARE = 0.75  # Of a variable's bytes. In a model that trains well, a few arrays may stand still.
+_STILL_SHARE = 0.75  # A variable is reported if this share of it loses its update. A few arrays may stand still.
 _SAMPLE = 256  # The elements that are compared to find the input that an output updates.
 
 

@@ -6,6 +6,7 @@ is not finite, the two sides differ, the bounds of its integers allow a wrap, or
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -69,10 +70,13 @@ class Comparison(faults.Evaluated):
     is_stale: bool
     """Whether a `stale` note says that the code ran an old executable, whose constants or settings may be others."""
 
+    @functools.cached_property
+    def _kernels(self) -> Sequence[fusion.Kernel]:
+        return fusion.analyse(self.part).kernels if self.part.hlo else ()
+
     def kernel_of(self, op: Op) -> str | None:
         """The name of the kernel that an op was fused into."""
-        kernels = fusion.analyse(self.part).kernels if self.part.hlo else ()
-        near = [kernel for kernel in kernels if op.source in kernel.sources]
+        near = [kernel for kernel in self._kernels if op.source in kernel.sources]
         named = [kernel for kernel in near if op.name in kernel.ops] or (near if len(near) == 1 else [])
         return named[0].name if named else None
 

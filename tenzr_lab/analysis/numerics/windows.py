@@ -15,7 +15,7 @@ from tenzr_lab.program.ir import Atom, Op, Value
 from tenzr_lab.program.program import assemble
 
 _LEAST_BYTES = 32 * 10**6  # A smaller input is searched whole.
-_ELEMENTS = 2**20  # In one window.
+_ELEMENTS = 2**20  # The elements that are searched at a time.
 _SUMS = ("reduce_sum", "dot_general")
 
 

@@ -8,8 +8,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tenzr_lab.compat.assignment import HOST_SPACE
 from tenzr_lab.compat.sources import is_user_file
@@ -205,12 +205,18 @@ class HloModule:
 
     def location(self, instruction: Instruction) -> Location:
         """Where an instruction came from, in the program that was compiled."""
-        # A module that the workbench lowered is always `jit_main`.
-        index = op_index(instruction.scope, is_direct=self.name != "jit_main" and self.name.startswith("jit_"))
+        index = self._op_index(instruction.scope)
         # Old versions print the place on the instruction itself.
         if not instruction.frame and (place := _PLACE.search(instruction.text)):
             return index, f"{_unescape(place[1])}:{place[2]}"
         return index, self.user_lines.get(instruction.frame, "")
+
+    @functools.cached_property
+    def _op_index(self) -> Callable[[str], Any]:
+        """`op_index` with a cache, since thousands of instructions share a few scopes."""
+        # A module that the workbench lowered is always `jit_main`.
+        is_direct = self.name != "jit_main" and self.name.startswith("jit_")
+        return functools.cache(functools.partial(op_index, is_direct=is_direct))
 
     def reachable(self, computations: Sequence[str], through: Collection[str] | None = None) -> list[str]:
         """These computations, and once each all that they call. `through` has the only opcodes to follow."""

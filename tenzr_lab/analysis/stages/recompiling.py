@@ -1,6 +1,6 @@
 """The one way to compile outside the cache, for the variants of an executable and for XLA's dump.
 
-Such a compile makes no entry in the cache, and does not count as a lookup. Its result lasts as long as the executable.
+Such a compile makes no entry in the cache, and does not count as a lookup. An executable can keep its result.
 """
 
 import dataclasses
