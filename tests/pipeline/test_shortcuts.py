@@ -13,7 +13,7 @@ import tenzr_lab as tz
 from tenzr_lab.advice import prospects
 from tenzr_lab.cache import lookup
 from tenzr_lab.cache.store import uncounted
-from tenzr_lab.compat import sources
+from tenzr_lab.compat import jaxprs, sources
 from tenzr_lab.compilers import find
 from tenzr_lab.introspect.collector import collector_paused
 from tenzr_lab.pipeline import stacks
@@ -41,7 +41,7 @@ def test_a_stack_is_read_once_however_many_calls_come_from_it(nb, monkeypatch):
 
 def test_an_op_with_plain_parameters_is_described_once(nb, monkeypatch):
     nb.tenzr("y = lax.integer_pow(lax.sin(x), 3)")
-    digests = counted(monkeypatch, builder, "_digest")
+    digests = counted(monkeypatch, builder, "_new_operator")
     assert nb.tenzr("y = lax.integer_pow(lax.sin(x), 3)").lookup.hit and not digests
     assert not nb.tenzr("y = lax.integer_pow(lax.sin(x), 4)").lookup.hit
 
@@ -95,7 +95,7 @@ def test_text_and_html_share_a_page_until_the_report_learns_more(nb, monkeypatch
 
 
 def test_the_ops_of_a_function_that_jax_compiles_are_read_once(nb, monkeypatch):
-    reads = counted(monkeypatch, builder, "_read")
+    reads = counted(monkeypatch, jaxprs, "argument_names")  # Reading a body asks for them once.
     nb.run("def read_once(v): return lax.cos(lax.sin(v))")
     nb.tenzr("y = jax.jit(read_once)(x)", "--no-time -q")
     assert len(reads) == 1

@@ -7,6 +7,7 @@ import io
 import itertools
 import re
 import textwrap
+from unittest import mock
 
 import jax
 import numpy as np
@@ -64,7 +65,8 @@ class Notebook:
         exec(PRELUDE, self.ns)
 
     def close(self):
-        self.shell.displayhook.flush()
+        with mock.patch("gc.collect"):  # IPython would collect all garbage, which takes longer than most tests.
+            self.shell.displayhook.flush()
         for name in set(self.ns) - self._initial:
             del self.ns[name]
 
