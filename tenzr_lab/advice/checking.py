@@ -71,7 +71,7 @@ class Contender:
 
 
 class Checker:
-    """Its methods raise `Differs` for a change that is wrong, and `StoppedShort` for one that cannot be checked."""
+    """Checks changes. It raises `Differs` for one that is wrong, and `StoppedShort` for one that cannot be checked."""
 
     def __init__(self, original: Contender, deadline: float) -> None:
         self._original, self._start, self._deadline = original, original.runner.start, deadline

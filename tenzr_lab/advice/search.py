@@ -108,7 +108,7 @@ class Search:
     """One search for advice, with or without `--tune`."""
 
     _trials: Trials
-    """It is set once the code is known to be able to run again."""
+    """None until the code is known to be able to run again."""
 
     def __init__(self, request: Request, verdicts: _Verdicts) -> None:
         self._request, self._verdicts = request, verdicts
@@ -269,7 +269,7 @@ class Search:
                 verdict, contender = self._trials.attempt(version, prospect.proposal.aims, paid)
         except OutOfBudget:
             self._others[prospect.key] = Step(prospect, self._version, version, OUT_OF_TIME)
-            # One that only ran out of time because of earlier trials gets another chance in the next run.
+            # A trial that only ran out of time because of earlier trials gets another chance in the next run.
             self._verdicts[key] = OUT_OF_TIME, self._budget if left > self._budget / 2 else 0.0
             raise
         if verdict.outcome in ("pays", "does not pay", "does not fit"):

@@ -70,12 +70,12 @@ class Report:
 
     @property
     def executable(self) -> Executable | None:
-        """What the program compiled to, ready to call."""
+        """The program's executable, ready to call."""
         return self._contents.facts(waits=True).executable
 
     @property
     def lookup(self) -> Lookup | None:
-        """What the cache did; None if nothing was compiled."""
+        """The lookup in the cache, with `hit`, `level` and `reason`; None if nothing was compiled."""
         return self._contents.facts(waits=True).lookup
 
     @property

@@ -25,7 +25,7 @@ class TableRecipe(NamedTuple):
     is_optional: bool = False
     """Whether a saved report without this table gives None, and no error."""
     waits: bool = True
-    """Whether it needs the result of a compile that may still be running."""
+    """Whether the table needs the result of a compile that may still be running."""
 
 
 def _frame(rows: Sequence[Sequence[Any]], *columns: str) -> pd.DataFrame:

@@ -148,7 +148,7 @@ def borrow(program: Program, *, must_serialise: bool = False) -> tuple[Module, C
     if must_serialise:
         try:
             compiled.dump()
-        except serialise.NotSerialisable:  # One that sorts can be serialised only before its first run.
+        except serialise.NotSerialisable:  # An executable that sorts serialises only before its first run.
             return None
     lowering = Lowering(lowered, noted.trace_seconds, noted.trace_seconds + noted.lower_seconds)
     return module.of_lowering(program, lowering, is_direct=True), compiled

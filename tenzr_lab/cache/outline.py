@@ -43,7 +43,7 @@ class OpOutline(NamedTuple):
     label: str
     """The op's name in messages."""
     where: str
-    """Its line, as in ` (line 2)`; empty for an op in a library's function."""
+    """The op's line, as in ` (line 2)`; empty for an op in a library's function."""
     digest: str
     bodies: tuple[tuple["OpOutline", ...], ...]
     size: int

@@ -62,7 +62,7 @@ class Entry:
     outline: Callable[[], Outline] | None = None
     """Gives its outline, which is made when a miss first needs it."""
     aliases: list[str] = dataclasses.field(default_factory=list)
-    """Its StableHLO's key, then the keys of other programs that lower to the same."""
+    """The key of the entry's StableHLO, then the keys of other programs that lower to the same."""
     on_disk: str = "off"
     hits: int = 0
     pinned: bool = False

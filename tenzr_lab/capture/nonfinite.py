@@ -30,7 +30,7 @@ from tenzr_lab.program.source import Place, here
 _SHARE = 0.1
 """Without `--show numerics`, the watch ends once it has cost this share of the loop's time."""
 _SECONDS_PER_CALL, _SECONDS_PER_OPERAND = 100e-6, 5e-6  # What JAX's slow path adds to a call that is observed.
-_MAX_UNWATCHED = 500  # It also ends after slowing down this many calls in a row that it does not check.
+_MAX_UNWATCHED = 500  # The watch also ends after slowing down this many calls in a row that it does not check.
 _LEAST_CHECKED = 3  # The cost of fewer checks is too noisy to judge.
 _MAX_KEPT, _MAX_RESULTS = 4, 2  # Each bad call that is kept holds copies of its operands and of these few results.
 _INFINITY, _NAN = 1, 2

@@ -18,7 +18,7 @@ class Placed(NamedTuple):
 
     instruction: str
     path: tuple[int, ...]
-    """Its position in the instruction's result, if that is a tuple."""
+    """The buffer's position in the instruction's result, if that is a tuple."""
     offset: int
     size: int
 
@@ -28,10 +28,10 @@ class Allocation(NamedTuple):
 
     size: int
     is_given: bool
-    """Whether it holds an input or a constant."""
+    """Whether the allocation holds an input or a constant."""
     is_returned: bool
     is_elsewhere: bool
-    """Whether it is outside the device's memory: on the host, or on a thread's stack."""
+    """Whether the allocation is outside the device's memory: on the host, or on a thread's stack."""
     values: list[Placed]
 
 

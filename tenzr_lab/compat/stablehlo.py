@@ -59,7 +59,7 @@ class Operand(NamedTuple):
 
     number: int
     type: str
-    """As in `f32[8,64]`; empty if it is no tensor."""
+    """The type, as in `f32[8,64]`; empty if the value is no tensor."""
 
 
 class Block(NamedTuple):

@@ -93,7 +93,7 @@ class Executable:
     """
 
     key: str
-    """Its key in the cache, which covers the program, the compiler and the compiler's options."""
+    """The executable's key in the cache, which covers the program, the compiler and the compiler's options."""
     compiler: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]

@@ -27,11 +27,11 @@ class Analysis:
     """A row of the table whose result is computed from a `Part`."""
 
     name: str
-    """What `--show` calls it."""
+    """The analysis's name in `--show`."""
     title: str
     """The heading of its view. `views.page.TABS` says which tab that is in."""
     needs: Literal["program", "stablehlo", "executable", "hlo", "values", "a run"]
-    """Without this it does not run. `values` are the cell's own arrays, which a report does not keep.
+    """The analysis runs only if the part has this. `values` are the cell's own arrays, which a report does not keep.
     `a run` is those, with an executable that may run on them."""
     compute: str
     """Takes the `Part`, and also `Values` if it needs them. Returns a frozen result, or None if there is nothing
@@ -39,13 +39,13 @@ class Analysis:
     view: str
     """Takes the result, and returns the view's `Content`."""
     runs: Literal["when read", "when asked"] = "when read"
-    """`when read` is for one that is cheap enough to fill its view unasked."""
+    """`when read` is for an analysis that is cheap enough to fill its view unasked."""
     opens: bool = False
     """Whether its view is open whenever it has a result."""
     otherwise: str = ""
-    """What its view says if it was asked for and has no result."""
+    """The view's text if the analysis was asked for and has no result."""
     unasked: str = ""
-    """What its view says if it was not asked for. Without this, there is then no view."""
+    """The view's text if the analysis was not asked for. Without a text, there is then no view."""
     preview: str = ""
     """Takes the `Part`, and returns None, or how to fill its view unasked and without a compile: a function that
     gives the result, and a text that is the same whenever the result is, for one program and executable."""

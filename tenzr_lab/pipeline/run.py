@@ -152,7 +152,7 @@ class Run:
             if options.compile_budget is not None:
                 least = self._seconds if options.has_compile_budget else options.limits.seconds
                 options = dataclasses.replace(options, compile_budget=max(options.compile_budget, least))
-            missed = misses_since(self._session.cache, self._misses_before)  # Those of `tz.jit` and `tz.compile`.
+            missed = misses_since(self._session.cache, self._misses_before)  # By `tz.jit` and `tz.compile`.
             step = self._first_bad_step(record, options, ended_badly=bool(ending))
             if step is not None and record.program is not None and any(map(calls.is_large, record.program.ops)):
                 record = dataclasses.replace(record, is_explained=True)

@@ -137,7 +137,7 @@ class Compile:
     is_expected: bool = False
     """Whether only shapes differ and the call is from a new line, as when evaluation follows training."""
     is_loaded: bool = False
-    """Whether it came from JAX's disk cache, and so was traced and lowered but not compiled."""
+    """Whether the executable came from JAX's disk cache, and so was traced and lowered but not compiled."""
     eager: EagerOp | None = None
     new_arguments: tuple[CallChange, ...] = ()
     """For a new function with an earlier one's name and code, the differences from that one's closest call."""

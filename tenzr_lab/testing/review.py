@@ -119,7 +119,7 @@ def over_baseline(figures: Figures, baseline: Figures, tolerance: float, left_ou
         if new is None or new.rounds is None:
             continue
         if old is None or old.rounds is None:
-            # It is new, or was too short to be folded, or the file lists no loops. So only the totals can tell.
+            # The loop is new, or was too short to be folded, or the file lists no loops. So only the totals can tell.
             loops += [f"{new} now has {units.count(new.rounds, 'round')}"] if grown else []
         elif new.rounds > old.rounds * (1 + tolerance):
             loops.append(f"{new} grew from {old.rounds:,} to {units.count(new.rounds, 'round')}")

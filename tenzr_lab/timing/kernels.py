@@ -44,7 +44,7 @@ class ProfiledModule:
     inside: Mapping[str, frozenset[str]]
     """For each loop, branch and call, the instructions under it."""
     is_on_host: bool
-    """Whether it runs on the CPU, where an event includes the cost of recording it."""
+    """Whether the module runs on the CPU, where an event includes the cost of recording it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Machine:
     bandwidth: float
     """Bytes read and written per second, for an array far larger than the cache."""
     cache_bandwidth: float
-    """The same, for an array that fits the cache."""
+    """The bandwidth for an array that fits the cache."""
     allocating_bandwidth: float
     """Like `bandwidth`, with the result in new memory, whose pages a CPU has to map first."""
     launch_s: float

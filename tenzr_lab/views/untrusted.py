@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from tenzr_lab.views.page import Content, Page, Table
 
-_MAX_DEPTH = 8  # Of sections within sections. Rendering recurses into each.
+_MAX_DEPTH = 8  # The deepest nesting of sections. Rendering recurses into each.
 _MAX_PADDED = 10**7  # Text pads each column to its widest cell, so a small file could ask for terabytes.
 _SVG = "{http://www.w3.org/2000/svg}"
 _GRAPH_TAGS = frozenset(f"{_SVG}{name}" for name in ("svg", "g", "title", "path", "polygon", "polyline", "text"))

@@ -49,7 +49,7 @@ class KernelTime:
     seconds: float
     """Per call of the executable, over all of this kernel's launches."""
     samples: tuple[float, ...]
-    """Those seconds in each sample, including the profiler's own cost."""
+    """The seconds in each sample, including the profiler's own cost."""
     launches: float
     bound: Bound | None
     """The tightest of the machine's limits for this kernel."""
@@ -69,7 +69,7 @@ class Loop(NamedTuple):
 
     origin: Origin
     rounds: float
-    """Its rounds in one call, summed over all the times that it is entered; NaN if they were not counted."""
+    """The loop's rounds in one call, summed over all the times that it is entered; NaN if they were not counted."""
 
 
 @dataclasses.dataclass(frozen=True)

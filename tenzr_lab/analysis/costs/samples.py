@@ -162,7 +162,7 @@ def sampled_on_device(pairs: Iterable[tuple[Observation, Observation]]) -> dict[
 
 
 def _seconds_per_call(pairs: Iterable[tuple[Observation, Observation]], calls: Sequence[SeenCall]) -> dict[str, float]:
-    """What a call of each function costs, on the device or on the calling thread."""
+    """The seconds that a call of each function takes, on the device or on the calling thread."""
     on_device, lengths = sampled_on_device(pairs), collections.defaultdict(list)
     for call in calls:
         lengths[call.function].append(call.end - call.start)

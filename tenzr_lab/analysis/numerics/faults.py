@@ -187,7 +187,7 @@ def _masks(run: Evaluated, bad: Sequence[int]) -> Sequence[Mask]:
 
 
 def _reached(program: Program, atoms: Sequence[Atom], outputs: Iterable[int]) -> list[int]:
-    """Those of these outputs that are computed from the atoms."""
+    """The outputs, among the given ones, that are computed from the atoms."""
     reached = dataflow.downstream(program, atoms)
     return [index for index in outputs if program.results[index] in reached]
 

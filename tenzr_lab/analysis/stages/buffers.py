@@ -36,7 +36,7 @@ class Buffer(NamedTuple):
     end: int
     writer: hlo.Instruction
     position: int
-    """Its position among the writer's results."""
+    """The buffer's position among the writer's results."""
     allocation: int
     is_phi: bool
     """Whether XLA's value only stands for another one, as a loop's parameter or a branch's result does."""

@@ -42,7 +42,7 @@ class Array(NamedTuple):
     """One array in a type."""
 
     dtype: str
-    """As HLO spells it: `f32`, `s8`, `pred`."""
+    """The dtype as HLO spells it: `f32`, `s8`, `pred`."""
     shape: tuple[int, ...]
     bits: int
 
@@ -105,7 +105,7 @@ class Instruction:
 
     @property
     def operation(self) -> str:
-        """Its opcode; for a matrix product in cuBLAS or cuDNN, `dot`, `convolution` or `attention`."""
+        """The instruction's opcode; for a matrix product in cuBLAS or cuDNN, `dot`, `convolution` or `attention`."""
         if self.opcode != "custom-call":
             return self.opcode
         target = self.attribute("custom_call_target")

@@ -69,7 +69,7 @@ class Node:
     """An input of the program, or an op."""
 
     index: int = -1
-    """Its place in the order of the ops."""
+    """The op's place in the order of the ops."""
     name: str = ""
     """For an input, or a cast or a view of one, the user's name for that input."""
     users: list[Placed] = dataclasses.field(default_factory=list, repr=False)
@@ -103,7 +103,7 @@ class Placed(Node):
 
     @property
     def scopes(self) -> list[str]:
-        """Its named scopes, without those that `einsum`, `checkpoint` and Equinox's layers add."""
+        """The op's named scopes, without those that `einsum`, `checkpoint` and Equinox's layers add."""
         return [n for n in self.names.scopes if "->" not in n and not n.startswith("eqx.") and n != _RECOMPUTED]
 
 

@@ -76,7 +76,7 @@ class Summary:
     device: str
     figures: dict[str, Count | Amount | None]
     is_spread: bool = False
-    """Whether it runs on several devices."""
+    """Whether the program runs on several devices."""
     lines: tuple[LineFigures, ...] = ()
     """The source lines, in order of first use."""
     jit_s: Amount | None = None
@@ -85,7 +85,7 @@ class Summary:
     source: tuple[str, ...] = ()
     input_names: tuple[str, ...] = ()
     result_names: tuple[str, ...] = ()
-    """What the program's listing calls each op's results."""
+    """The names of each op's results in the program's listing."""
     listings: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     @property

@@ -25,7 +25,7 @@ class CountedPart:
 
     @classmethod
     def of(cls, part: Part, label: str = "", repeats: int = 1) -> "CountedPart":
-        """Its summary has no listings and no lines, which are slow to make."""
+        """A live part with its figures. The summary has no listings and no lines, which are slow to make."""
         return cls(of_part(part), label, repeats, compiled_loops(part), part)
 
 
