@@ -5,10 +5,11 @@ NOTEBOOKS ?= notebooks/*.ipynb
 BIN := $(VENV)/bin
 # The notebooks' kernel must be this environment's, whatever other "python3" kernel the machine has.
 JUPYTER := PATH="$(abspath $(BIN)):$$PATH" JUPYTER_PREFER_ENV_PATH=1 $(BIN)/jupyter
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 EXTENSION := extensions/jupyterlab
 HAS_NODE := $(shell command -v npm 2>/dev/null)
 
-.PHONY: lab demo test lint lint-extension bench extension targets
+.PHONY: lab demo test test-slow lint lint-extension bench extension targets
 
 lab: $(VENV)/.has-lab extension
 	$(JUPYTER) lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
@@ -16,8 +17,11 @@ lab: $(VENV)/.has-lab extension
 demo: $(VENV)/.has-lab
 	$(JUPYTER) nbconvert --to html --execute --output-dir build $(NOTEBOOKS)
 
-test: $(VENV)/.has-test extension
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+test: $(VENV)/.has-test
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.has-test extension
+	$(PYTEST) -m slow $(ARGS)
 
 # About 600 MB. Without it, the tests that compile for a GPU are skipped.
 targets: $(VENV)/.has-test

@@ -75,6 +75,7 @@ def test_findings_do_not_change_and_hold_no_function_and_no_array(nb):
             held.notes = ()
 
 
+@pytest.mark.slow
 def test_each_part_takes_the_steps_once_whatever_advice_is_tried(nb, monkeypatch):
     taken, take = [], Steps.take
     monkeypatch.setattr(Steps, "take", lambda steps, begun: taken.append(steps.record.program) or take(steps, begun))

@@ -20,6 +20,7 @@ from tests.support.manual import GUIDE, PAGES, ROOT, examples, opening_cells
 ERRORS = [name for name in tz.__all__ if name.endswith("Error")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [name for name in PAGES if examples(name, "i?python")])
 def test_the_examples_run(nb, page, tmp_path, monkeypatch, request):
     if page == "compilers.md":
@@ -32,6 +33,7 @@ def test_the_examples_run(nb, page, tmp_path, monkeypatch, request):
             assert [note.traceback for note in tz.last().notes if note.kind == "failed"] == []
 
 
+@pytest.mark.slow
 def test_the_script_runs(tmp_path):
     (tmp_path / "train.py").write_text(examples("scripts.md", "py")[0])
     command = [sys.executable, "-m", "tenzr_lab", *examples("scripts.md", "sh")[0].split()[1:]]

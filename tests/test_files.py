@@ -31,6 +31,7 @@ for name, write in {
 """
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_leaves_the_earlier_file(tmp_path, request):
     earlier = {name: f"the earlier {name}" for name in ("report.json", "report.html", "baseline.json", "graph.dot")}
     for name, text in earlier.items():

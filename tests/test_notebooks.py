@@ -14,6 +14,8 @@ from tenzr_lab.compilers import toolchain
 from tests.support import need
 from tests.support.jupyter import Kernel
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 LESSONS = sorted(FOLDER.glob("[0-9][0-9]_*.ipynb"))

@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import tenzr_lab as tz
 from tenzr_lab.compat import features
@@ -76,6 +77,7 @@ def test_stablehlo_compiles_as_text():
     assert tz.compile(text)(jnp.ones(2))[0].tolist() == [-1, -1]
 
 
+@pytest.mark.slow
 def test_a_new_process_hits_the_disk(tmp_path):
     code = (
         "import sys, jax, jax.numpy as jnp, numpy as np, tenzr_lab as tz\n"

@@ -108,7 +108,7 @@ class Search:
     """One search for advice, with or without `--tune`."""
 
     _trials: Trials
-    """None until the code is known to be able to run again."""
+    """This attribute is set only once the code is known to be able to run again."""
 
     def __init__(self, request: Request, verdicts: _Verdicts) -> None:
         self._request, self._verdicts = request, verdicts

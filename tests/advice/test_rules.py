@@ -8,6 +8,8 @@ from tenzr_lab.advice import prospects
 from tenzr_lab.api.report import findings_of
 from tests.advice.cells import CASES, SETUP, pasted
 
+pytestmark = pytest.mark.slow
+
 RESULTS = (
     "y",
     "ys",

@@ -22,6 +22,7 @@ def ideas(report):
     return [note for note in report.notes if note.kind == "idea"]
 
 
+@pytest.mark.slow
 def test_advice_is_measured_and_shown_and_a_rerun_reuses_its_figures_but_no_comparison(nb, monkeypatch):
     case = CASES["every row at once"]
     nb.run(f"N = 4\n{SETUP}")
@@ -42,6 +43,7 @@ def test_advice_is_measured_and_shown_and_a_rerun_reuses_its_figures_but_no_comp
     assert steps == ["compare", "judged", "compare"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "setup", "cell", "why"),
     [
@@ -81,6 +83,7 @@ def test_a_change_that_leaves_anything_else_is_no_advice(nb, only, rule, setup, 
     assert [(name, outcome, why in remark) for name, outcome, remark in others(report)] == [(rule, "differs", True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "cell"),
     [
@@ -115,6 +118,7 @@ def test_a_line_that_another_cell_reads_stays(nb, only):
     assert "D = jnp.diag(v)" in nb.tenzr("D = jnp.diag(v)\ny = D @ B", TIMED).patch.changes[0].after
 
 
+@pytest.mark.slow
 def test_new_names_clash_with_nothing_and_a_missing_import_is_added(nb, only):
     only("repeated-factorisation")
     nb.run(f"N = 96\n{SETUP}\nS, lu = B / 8 + jnp.eye(N), 7\ndel jax")
@@ -146,6 +150,7 @@ def step(params, state, rows):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "count"), [("step", 1), ("jitted", 0)])
 def test_an_optimiser_outside_jit_is_an_idea_and_a_jitted_step_is_none(nb, step, count):
     nb.run(f"N = 16\n{SETUP}\n{TRAINING}\njitted = jax.jit(step)")
@@ -162,6 +167,7 @@ def test_what_the_budget_leaves_out_is_listed_as_not_measured(nb, monkeypatch):
     assert not report.advice and "the budget ran out" in str(report)
 
 
+@pytest.mark.slow
 def test_a_change_that_would_run_for_minutes_is_not_started(nb, only, monkeypatch):
     only("loop-to-vmap")
     nb.run("""
@@ -194,6 +200,7 @@ def test_a_noisy_trial_is_measured_again_and_is_never_said_not_to_pay(nb, monkey
         assert nb.tenzr("y = A @ B @ v", TIMED).advice[0].gain == pytest.approx(17)
 
 
+@pytest.mark.slow
 def test_a_function_gets_advice_too(nb, only):
     only("product-order")
     nb.run(f"N = 96\n{SETUP}\ndef apply(w):\n    return A @ B @ w")
@@ -201,6 +208,7 @@ def test_a_function_gets_advice_too(nb, only):
     assert nb.ns["report"].advice[0].change == "    return A @ (B @ w)" and "failed" not in kinds(nb.ns["report"])
 
 
+@pytest.mark.slow
 def test_a_change_that_is_slow_to_trace_is_also_tried_under_jit(nb, only, monkeypatch):
     only("jacobian-mode")
     verdicts = iter(["does not pay", "pays"])

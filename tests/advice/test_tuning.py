@@ -16,6 +16,8 @@ from tests.advice.cells import SETUP
 from tests.support import need
 from tests.support.shell import Notebook
 
+pytestmark = pytest.mark.slow
+
 MODEL = """import jax
 
 calls = []

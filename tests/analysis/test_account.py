@@ -320,6 +320,7 @@ def test_an_unfinished_result_can_be_donated_and_dies_on_time(nb, gated):
     assert nb.ns["was_donated"] and nb.ns["died"]
 
 
+@pytest.mark.slow
 def test_the_meter_keeps_no_jaxpr_of_a_call_alive():
     x, meter = jnp.ones(3), Meter(__file__)
     (equation,) = jax.make_jaxpr(jax.jit(lambda v: jax.lax.sin(v)))(x).eqns
@@ -378,6 +379,7 @@ def test_blocks_and_functions_have_an_account_and_leave_no_thread():
     assert seconds(block.report, "trace", "dawdle") >= 0.2 and seconds(explored, "trace", "dawdle") >= 0.2
 
 
+@pytest.mark.slow
 def test_a_load_from_jaxs_disk_cache_is_no_compile(tmp_path):
     code = f"""
 import jax, numpy as np, tenzr_lab as tz

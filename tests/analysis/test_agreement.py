@@ -137,6 +137,7 @@ def test_a_difference_that_cannot_be_judged_is_neither_a_pass_nor_an_alarm(nb):
     )
 
 
+@pytest.mark.slow
 def test_variants_are_compared_where_it_matters():
     def direct(points):
         return ((points[:, None] - points) ** 2).sum(-1)
@@ -180,6 +181,7 @@ def test_noisy_elements_do_not_excuse_wrong_ones():
         assert tz.sweep(variants, arguments, {"n": [100]}, budget=0.05).variants_agree.tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_other_last_bits_leave_the_gradient_of_a_maximum_whole():
     def largest(v):
         return jnp.maximum(jnp.sin(v), 0).max() * 3

@@ -45,6 +45,7 @@ def test_each_kernel_has_its_code_its_line_and_its_vector_width(nb):
         assert "a library call to LAPACK" in shown and f"vector width: {tanh.vector}" in shown
 
 
+@pytest.mark.slow
 def test_every_kernel_has_code_or_is_a_library_call():
     def f(x, y):
         looped = jax.lax.fori_loop(0, 5, lambda i, c: jnp.abs(c) * i, x[0])

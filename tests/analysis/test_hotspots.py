@@ -309,6 +309,7 @@ def test_what_xla_adds_or_rewrites_has_a_line(nb):
     assert set(copies.source) == {"power, line 2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loop", ["lax.scan(step, a, length=20_000)[0]", "lax.while_loop(lambda c: c[0] < n, counted, (0, a))"]
 )

@@ -225,6 +225,7 @@ def test_a_compiler_that_tells_of_its_buffers_only_in_a_dump(plugin):
     assert report.memory.at_peak["shape"][0] == (1000, 1000)
 
 
+@pytest.mark.slow
 def test_a_training_step_names_its_largest_arrays(nb):
     nb.run(TRANSFORMER.replace("LAYERS", "2").replace("(8, 16)", "(512, 16)"))
     found = nb.tenzr("g = jax.jit(jax.grad(loss))(params, tokens)").memory.at_peak

@@ -204,6 +204,7 @@ def test_a_long_loop_is_searched_compiled(nb, monkeypatch):
     assert 0 < len(evaluated) < 20
 
 
+@pytest.mark.slow
 def test_a_nan_planted_in_each_layer_of_a_transformers_gradient_is_located(nb):
     nb.run(TRANSFORMER.replace("LAYERS", "2"))
     nb.run("""
@@ -276,6 +277,7 @@ def test_nan_that_a_loop_leaves_as_padding_or_cleans_is_no_fault(nb, setup, cell
     assert found(nb.tenzr(cell)) == []
 
 
+@pytest.mark.slow
 def test_padding_hides_no_fault(nb):
     fill = "h = jnp.full(99, jnp.nan)\nfor i in range(80):\n    h = h.at[i].set({})\n"
     assert "the input h" in only(nb.tenzr(fill.format("x[0]") + "m = h.mean()")).message

@@ -67,6 +67,7 @@ def test_a_small_output_is_held_to_its_own_size(nb):
     assert (report.agrees, found(report)[0].line) == (False, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "scale", "in_cell"),
     [("float32", 1, False), ("float32", 1e8, False), ("float32", 1, True), ("bfloat16", 1, False)],
@@ -138,6 +139,7 @@ def test_an_accumulator_in_a_python_loop_is_not_called_a_cancellation(nb):
     assert note.line == 2 and "piles up" in note.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [

@@ -46,6 +46,7 @@ def test_a_value_that_has_converged_or_is_meant_to_stay_has_lost_no_update(nb, c
     assert found(nb.tenzr(cell, SHOW)) == []
 
 
+@pytest.mark.slow
 def test_training_in_bfloat16_gets_a_note_only_if_most_of_the_model_stands_still(nb):
     nb.run(TRAINING)
     assert found(nb.tenzr("for i in range(100):\n    p = step(p, 0.5)", SHOW)) == []
@@ -78,6 +79,7 @@ def test_digits_that_are_lost_on_the_way_in_are_counted(nb, cell, names):
     assert "y has 0.0 of 6.9 digits right" in note.message and f"JAX rounds {names} from float64" in note.message
 
 
+@pytest.mark.slow
 def test_ordinary_float64_inputs_get_no_note(nb):
     nb.run("X = np.random.default_rng(0).normal(size=(64, 4))\nw, grid = X[0], np.linspace(0, 1, 11)")
     cell = """

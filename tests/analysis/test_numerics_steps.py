@@ -58,6 +58,7 @@ def test_values_that_grew_point_to_the_learning_rate(nb):
     assert f"step {nb.ns['finite'].index(False)} " in note.message and "learning rate" in note.message
 
 
+@pytest.mark.slow
 def test_masks_padding_and_cleaned_values_are_not_the_first_bad_step(nb):
     nb.run(
         f"""{FIT}Y[70, 7] = -1
@@ -79,6 +80,7 @@ def step(p, log, i, y):
     assert not [note for note in nb.tenzr(cell, ASKED).notes if "first to make" in note.message]
 
 
+@pytest.mark.slow
 def test_a_nan_planted_in_any_layer_at_any_step_is_located(nb):
     nb.run(
         """

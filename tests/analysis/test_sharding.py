@@ -126,6 +126,7 @@ print("RESULT", json.dumps([runs, total, report.collectives.kind.tolist(), repor
 """
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

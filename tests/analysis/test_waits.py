@@ -36,6 +36,7 @@ def test_a_slow_loader_leaves_the_device_idle(nb, turns, seconds):
     assert 0.5 < note.fields["share"] <= 1 and note.fields["each"] > seconds / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrapper", "model"),
     [

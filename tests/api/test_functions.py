@@ -52,6 +52,7 @@ def test_explore_with_shapes_only_compiles():
     assert (report.agrees, kinds(report)) == (None, {"unrecorded"})
 
 
+@pytest.mark.slow
 def test_record_in_a_function_names_locals_and_keeps_none():
     def run(size):
         data = {"v": jnp.ones(size)}

@@ -122,6 +122,7 @@ def test_an_exported_graph_has_no_value_of_the_data(nb, tmp_path):
         assert not leaks(text := (tmp_path / "new" / name).read_text(encoding="utf-8")) and "3.25" in text
 
 
+@pytest.mark.slow
 def test_no_traceback_and_no_home_folder_is_saved(tmp_path, monkeypatch):
     home = tmp_path / "carol"
     monkeypatch.setenv("HOME", str(home))

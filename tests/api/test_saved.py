@@ -51,6 +51,7 @@ def assert_alike(loaded, report):
         pd.testing.assert_frame_equal(getattr(loaded, name), getattr(report, name), check_index_type=False)
 
 
+@pytest.mark.slow
 def test_every_analysis_comes_back_with_no_compile(nb, tmp_path, cache):
     nb.run("a = jnp.linspace(0, 1, 4096).reshape(64, 64)")
     report = nb.tenzr("h = a @ a\ny = jnp.log(h - h - 1)\nz = jnp.tanh(h).sum(0)", "--show all --eager --budget 200ms")
@@ -199,6 +200,7 @@ def places(value):
             yield from places(value[key])
 
 
+@pytest.mark.slow
 def test_any_edit_is_refused_or_stays_text(tmp_path):
     rng, data, shown = random.Random(0), fixture_data(), 0
     plain = {tag for tag, _ in Parsed(tz.load(FIXTURE).to_html()).tags}

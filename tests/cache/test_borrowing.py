@@ -188,6 +188,7 @@ def test_the_note_goes_with_the_function(nb):
     assert key not in borrowing._noted
 
 
+@pytest.mark.slow
 def test_a_borrowed_executable_is_freed_with_its_entry_and_its_function(nb, cache):
     nb.run("def lent(v):\n    return lax.sin(v)\ng = jax.jit(lent)\ng(x);")
     tz.compile(tz.trace(nb.ns["g"], nb.ns["x"]))

@@ -109,6 +109,7 @@ def test_history_is_bounded():
     assert len(cache.events()) == MAX_EVENTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["compile", "jit"])
 def test_eviction_frees_executables(through):
     cache, before = tz.Cache(capacity=8), live_executables()

@@ -61,6 +61,7 @@ def options_of(compiled):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_setting_gives_what_jax_jit_gives():
     def function(v):
@@ -163,6 +164,7 @@ def test_a_setting_that_changes_during_a_compile_keeps_its_result_out(cache):
     assert "not kept" in cache.events().reason[0]
 
 
+@pytest.mark.slow
 def test_a_replaced_lowering_rule_is_a_miss(tmp_path):
     cache = tz.Cache(directory=tmp_path)
     jitted, kept = tz.jit(lambda v: lax.tan(v), cache=cache), tz.trace(lambda v: lax.tan(v), X)
@@ -211,6 +213,7 @@ FLAG = "os.environ['XLA_FLAGS'] = '--xla_disable_hlo_passes=algsimp'"
 RULE = "jax.interpreters.mlir.register_lowering(jax.lax.tan_p, jax.interpreters.mlir.lower_fun(jax.lax.cos, False))"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="the environment is passed on as it is")
 def test_kernels_share_a_file_only_under_the_same_conditions(tmp_path):
     def compiles(before="", **variables):
@@ -236,6 +239,7 @@ def test_the_first_files_decode(path):
 RELEASED = FIXTURES / f"jax-{jax.__version__}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jit", "options"] if RELEASED.exists() else [])
 def test_keys_are_unchanged_and_a_file_without_conditions_is_a_miss(tmp_path, name):
     keys = json.loads((RELEASED / "keys.json").read_text())

@@ -62,6 +62,7 @@ print([(np.asarray(r).tolist(), str(r.sharding), r.committed, r.weak_type) for r
 """
 
 
+@pytest.mark.slow
 def test_a_restart_hits_without_lowering(tmp_path):
     first, second = (python(RESTART, tmp_path / "new" / "cache") for _ in range(2))
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
@@ -163,12 +164,14 @@ print([tz.jit(lambda v: v + n)(np.arange(3.0)).tolist()[0] for n in (1, 2)])
 """
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_bytes(tmp_path):
     done = python(WRITER % "SIG_IGN", tmp_path, PYTHONDONTWRITEBYTECODE="1")
     assert (done.stdout, done.stderr.count("could not write")) == ("[1.0, 2.0]\n", 1)
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_writer_killed_mid_write_leaves_a_usable_cache(tmp_path):
     assert python(WRITER % "SIG_DFL", tmp_path, PYTHONDONTWRITEBYTECODE="1").returncode == -signal.SIGXFSZ
     (left,) = tmp_path.iterdir()
@@ -179,6 +182,7 @@ def test_a_writer_killed_mid_write_leaves_a_usable_cache(tmp_path):
     assert not left.exists()
 
 
+@pytest.mark.slow
 def test_several_processes_share_a_small_folder(tmp_path):
     source = (
         "import numpy as np, tenzr_lab as tz\n"
@@ -203,6 +207,7 @@ def test_the_folder_is_bounded_and_keeps_what_was_used_last(tmp_path):
     assert [run(tmp_path, n)[0].stats().compiles for n in (1, 3, 4, 2)] == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_other_xla_flags_miss(tmp_path):
     source = "import tenzr_lab as tz\ntz.jit(abs)(1.0)\nprint(tz.get_cache().stats().compiles)"
     outputs = [python(source, tmp_path, XLA_FLAGS=flags).stdout for flags in ("", "--xla_cpu_enable_fast_math=true")]

@@ -137,6 +137,7 @@ def test_a_numpy_constant_that_changes_later_changes_no_program():
     assert observable(tz.compile(after)(X)[0]) == observable(jax.jit(lambda v: inner(v))(X))
 
 
+@pytest.mark.slow
 def test_settings_and_options_are_named(cache):
     tz.compile(tz.trace(jnp.sin, X))
     tz.compile(tz.trace(jnp.sin, X), options={"xla_cpu_enable_fast_math": True})

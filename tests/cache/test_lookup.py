@@ -84,6 +84,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS waits for the compiler")
 @pytest.mark.parametrize("stage", ["lowering", "compiling", "ending"])
 def test_python_exits_with_its_own_status_and_does_not_wait_for_the_compile(stage):

@@ -38,6 +38,7 @@ z = lax.scan(lambda c, _: (c + (X @ w - y).sum(), None), 0.0, length=2)
 """
 
 
+@pytest.mark.slow
 def test_a_column_that_meets_a_vector_is_blamed(nb, monkeypatch):
     monkeypatch.setattr("tenzr_lab.capture.broadcasts._MAX_NOTES", 100)
     nb.run(SETUP)

@@ -86,6 +86,7 @@ def test_a_change_between_two_runs_gives_the_program_of_a_first_run(nb, name):
     assert after.agrees
 
 
+@pytest.mark.slow
 def test_any_series_of_changes_gives_the_programs_of_first_runs(nb):
     nb.run(SETUP)
     chance = random.Random(0)
@@ -164,6 +165,7 @@ def test_calls_are_searched_for_a_loop_only_once_the_code_has_gone_round_many_ti
 BRANCHES = "".join(f"\n    if i % 20 == {n}:\n        y = lax.sin(y)" for n in range(20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body", [BRANCHES + "\n    y = lax.tanh(y)", "\n    y = [lax.sin, lax.cos, lax.tanh, lax.neg, lax.abs][i % 5](y)"]
 )

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.shell import kinds, names, run_both_ways
 
+pytestmark = pytest.mark.slow
+
 MESH = """
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 mesh = Mesh(jax.devices(), 'i')

@@ -157,6 +157,7 @@ def test_clear_cache_frees_the_executable_of_a_recorded_call(nb, call):
     assert "sine" in report.program.stablehlo()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", CLOSURES.values(), ids=CLOSURES)
 def test_a_report_does_not_keep_an_array_that_a_function_closed_over(nb, function):
     nb.run(f"table = jnp.arange(777.0)\nf = (lambda table: {function})(table)")

@@ -117,6 +117,7 @@ def test_epochs_add_up(nb, epochs, batches):
     assert outline(nb.tenzr(cell)) == [("cos", epochs * batches), ("neg", epochs - 1), ("neg", 1)]
 
 
+@pytest.mark.slow
 def test_the_same_loop_on_other_shapes_is_another_part_up_to_a_bound(nb):
     nb.run("ys = [jnp.ones(4), jnp.ones(2)]")
     cell = "for y in ys:\n    for _ in range(70):\n        y = jnp.cos(y)"

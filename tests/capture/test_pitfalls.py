@@ -132,6 +132,7 @@ def test_a_read_in_a_helper_points_at_the_cell_and_names_the_helper(nb):
     assert line == 2 and "clip, line 2" in message and "jnp.where" in message
 
 
+@pytest.mark.slow
 def test_a_plot_is_no_host_read(nb):
     assert not kinds(nb.tenzr("import matplotlib.pyplot as plt\nplt.plot(x, x * 2)\nplt.title(x.sum())\nplt.close()"))
 

@@ -102,6 +102,7 @@ def test_a_warm_jnp_function_gets_the_line_of_this_call(nb):
     assert {op.line for op in nb.tenzr("pass\npass\ny = jnp.mean(x)").program.ops} == {3}
 
 
+@pytest.mark.slow
 def test_a_transformers_gradient_has_one_output_per_leaf_and_hits(nb):
     nb.run("LAYERS = 2" + TRANSFORMER)
     first, second = (nb.tenzr("grads = jax.grad(loss)(params, tokens)") for _ in range(2))
@@ -156,6 +157,7 @@ def test_the_op_limit(nb, steps, stops):
     assert len(nb.tenzr("y = x + 1 + 1").program.ops) == 2, "calls made after the limit hide later ones"
 
 
+@pytest.mark.slow
 def test_inputs_that_only_the_record_keeps_are_limited(nb):
     report = nb.tenzr("t = 0.0\nfor i in range(8):\n    t = t + jnp.asarray(np.ones(10 * 2**20, 'f'))[0]")
     assert nb.ns["t"] == 8
@@ -233,6 +235,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platfo
 """
 
 
+@pytest.mark.slow
 def test_a_long_loop_over_a_large_array_peaks_near_the_plain_cell(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     plain, recorded = (

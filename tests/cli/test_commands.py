@@ -10,6 +10,8 @@ import pytest
 
 import tenzr_lab as tz
 
+pytestmark = pytest.mark.slow
+
 TENZR = str(Path(sys.executable).with_name("tenzr"))
 MODEL = """
 import jax, jax.numpy as jnp

@@ -74,6 +74,7 @@ def session_after_renaming(folder, *names):
     return seen
 
 
+@pytest.mark.slow
 def test_without_the_function_that_runs_a_jitted_call_nothing_is_recorded(tmp_path):
     seen = session_after_renaming(tmp_path, "_run_python_pjit", "_python_pjit_helper")
     (note,) = seen["notes"]
@@ -81,6 +82,7 @@ def test_without_the_function_that_runs_a_jitted_call_nothing_is_recorded(tmp_pa
     assert (seen["lookups"], seen["warnings"], seen["explored"], seen["watch"]) == (2, [], True, ["failed"])
 
 
+@pytest.mark.slow
 def test_without_the_fast_path_tz_jit_is_jax_jit_and_cells_are_recorded(tmp_path):
     seen = session_after_renaming(tmp_path, "_get_fastpath_data", "make_args_info", "_dce_jaxpr")
     (warning,) = seen["warnings"]
@@ -88,6 +90,7 @@ def test_without_the_fast_path_tz_jit_is_jax_jit_and_cells_are_recorded(tmp_path
     assert seen["ops"] >= 4 and (seen["notes"], seen["explored"], seen["watch"]) == ([], True, ["recompile"])
 
 
+@pytest.mark.slow
 def test_without_the_basics_everything_runs_plainly(tmp_path):
     names = "eval_trace _value_holders PRNGKeyArray UNSPECIFIED JAXPR_TRACE_EVENT TracingContext _lowerings"
     seen = session_after_renaming(tmp_path, *names.split())
@@ -95,12 +98,14 @@ def test_without_the_basics_everything_runs_plainly(tmp_path):
     assert "turned off tracing and compiling" in seen["explored"]
 
 
+@pytest.mark.slow
 def test_the_self_test_finds_a_change_that_the_table_does_not_list(tmp_path):
     seen = session_after_renaming(tmp_path, "get_bind_params")
     (note,) = seen["notes"]
     assert seen["ops"] is None and "self-test failed with AttributeError" in note
 
 
+@pytest.mark.slow
 def test_the_self_test_finds_jitted_calls_that_pass_the_recorder_by():
     code = (
         "import functools, jax.numpy as jnp, tenzr_lab as tz\n"
@@ -116,6 +121,7 @@ def test_the_self_test_finds_jitted_calls_that_pass_the_recorder_by():
     assert done.stdout.startswith("[4.0, 4.0] None failed") and "self-test" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_private_jax_is_reached_only_through_the_table():
     found = []
     for file in PACKAGE.rglob("*.py"):

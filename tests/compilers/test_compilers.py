@@ -37,6 +37,7 @@ def test_bad_text(text, error, says):
         tz.compile(text)
 
 
+@pytest.mark.slow
 def test_a_reports_stablehlo_runs_as_text_even_with_lapack_in_a_fresh_process(tmp_path):
     (tmp_path / "m").write_text(tz.trace(jnp.linalg.inv, jnp.eye(2)).stablehlo())
     code = (
@@ -101,6 +102,7 @@ def test_options_that_iree_must_not_run_with(iree, options):
         tz.compile(ADD, compiler="iree", options=options)
 
 
+@pytest.mark.slow
 def test_two_compilers_share_a_table_also_in_sweeps(nb, iree):
     nb.run("n = 2")
     report = nb.tenzr("y = x[:n] * 2", "--compiler xla,iree --option iree-opt-level=O1 --sweep n=3 --budget 400ms")
@@ -112,6 +114,7 @@ def test_two_compilers_share_a_table_also_in_sweeps(nb, iree):
     assert table.compiler.tolist() == ["xla", "iree"] and table.variants_agree.all() and table.eager_s.nunique() == 1
 
 
+@pytest.mark.slow
 def test_options_are_in_the_key_and_stand_side_by_side(nb):
     cell = "y = jnp.exp(x).sum()"
     plain = nb.tenzr(cell, "--budget 50ms")
@@ -130,6 +133,7 @@ def test_options_that_are_no_options(options):
         tz.compile(ADD, options=options)
 
 
+@pytest.mark.slow
 def test_an_option_that_aborts_xla_is_an_error_and_its_reproducer_fails_alike():
     program = tz.trace(lambda v: v.at[jnp.arange(3)].add(1.0), jnp.ones((64, 64)))
     with pytest.raises(tz.CompileError, match=r"(?i)scatter") as caught:
@@ -152,6 +156,7 @@ def test_only_the_latest_dumps_are_kept_and_a_bad_folder_hides_nothing(monkeypat
     assert caught.value.command is None
 
 
+@pytest.mark.slow
 def test_a_trial_that_cannot_open_the_device_is_no_pass(monkeypatch):
     program, options = tz.trace(jnp.sin, jnp.ones(3)), {"xla_cpu_enable_fast_math": True}
     monkeypatch.setenv("JAX_PLATFORMS", "absent")  # This process has its device already.

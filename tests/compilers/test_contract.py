@@ -16,6 +16,8 @@ from tenzr_lab import compilers
 from tenzr_lab.compilers.reproducer import command_line
 from tests.support.shell import kinds
 
+pytestmark = pytest.mark.slow
+
 ADD = """\
 func.func @main(%a: tensor<2xf32>, %b: tensor<2xf32>) -> tensor<2xf32> {
   %0 = stablehlo.add %a, %b : tensor<2xf32>

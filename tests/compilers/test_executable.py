@@ -52,6 +52,7 @@ def test_it_keeps_the_64_bit_setting_that_it_was_compiled_under():
     assert tz.compile(program)(np.ones(2))[0].tolist() == [1 / 3] * 2
 
 
+@pytest.mark.slow
 def test_bad_requests_to_compile():
     program = tz.trace(jnp.sin, X)
     with pytest.raises(tz.CompileError, match="no compiler called 'gcc'"):

@@ -18,6 +18,8 @@ from tenzr_lab.compilers import toolchain
 from tests.support.manual import ARRAYS, examples
 from tests.support.shell import kinds
 
+pytestmark = pytest.mark.slow
+
 X = jax.ShapeDtypeStruct((256, 256), jnp.float32)
 
 

@@ -38,6 +38,7 @@ def index(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_installing_is_one_line_and_nothing_else_does_it(nb, index):
     wheel(index, "jax-cuda12-pjrt", JAXLIB, PLUGIN)
     wheel(index, "jax-cuda12-pjrt", "99.0", PLUGIN)

@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 from tests.extensions.driver import CELL, KERNEL, PANEL, Driver, prepare
 from tests.support.jupyter import jupyterlab
 
+pytestmark = pytest.mark.slow
+
 TOGGLE = "tenzr-lab:toggle-magic"
 SETUP = """\
 %load_ext tenzr_lab

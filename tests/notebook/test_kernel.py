@@ -5,6 +5,8 @@ from tenzr_lab.pipeline.options import VIEWS
 from tests.support.jupyter import Kernel
 from tests.support.pages import Parsed, labels
 
+pytestmark = pytest.mark.slow
+
 CELL = "%%tenzr --budget 100ms\ny = jnp.tanh(x) * 2"
 
 

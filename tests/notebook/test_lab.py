@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 from tenzr_lab.views.page import TABS
 from tests.support.jupyter import jupyterlab
 
+pytestmark = pytest.mark.slow
+
 SETUP = "%load_ext tenzr_lab\nimport jax, jax.numpy as jnp, tenzr_lab as tz\nx = jnp.ones((8, 4))"
 
 

@@ -84,6 +84,7 @@ def test_loading_twice_reloading_and_unloading_leave_nothing_behind(fresh):
     assert "not found" in str(fresh.attempt("%%tenzr\nx").error)
 
 
+@pytest.mark.slow
 def test_terminal_ipython_gets_the_text_report(tmp_path):
     cell = "import jax.numpy as jnp; get_ipython().run_cell('%%tenzr --no-time\\ny = jnp.ones(2) * 2')"
     command = [sys.executable, "-m", "IPython", "--ext", "tenzr_lab", "--TenzrMagics.show=program", "-c", cell]
@@ -95,6 +96,7 @@ def run_python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ)
 
 
+@pytest.mark.slow
 def test_the_python_api_needs_no_ipython_and_loading_is_light():
     done = run_python(
         "import sys; sys.modules.update(IPython=None, ipywidgets=None, traitlets=None)\n"
@@ -108,6 +110,7 @@ def test_the_python_api_needs_no_ipython_and_loading_is_light():
     assert done.stdout == "True True\n", done.stderr
 
 
+@pytest.mark.slow
 def test_a_newer_jax_gives_one_warning():
     done = run_python("import jax; jax.__version_info__ = (0, 99, 0)\nimport tenzr_lab, tenzr_lab.compat.versions")
     assert done.stderr.count("tenzr-lab is tested up to jax") == 1

@@ -71,6 +71,7 @@ def page(kernel):
     page.run("%unload_ext tenzr_lab\ntz.get_cache().clear()\nassert listeners() == 0")
 
 
+@pytest.mark.slow
 def test_nothing_is_sent_imported_or_listening_until_a_front_end_asks(page):
     messages = page.run("before = set(sys.modules)\n%load_ext tenzr_lab\ndouble(x)", marked=False)
     messages += page.run("assert listeners() == 0 and not {'pandas', 'ipywidgets'} & {*sys.modules} - before", False)

@@ -16,6 +16,7 @@ def swept(nb, cell, flags):
     return table[table.variant != ""]
 
 
+@pytest.mark.slow
 def test_a_grid_of_sizes_and_dtypes(nb):
     nb.run("n, dt = 3, jnp.float32\ndef part():\n    return jnp.zeros(n, dt)")
     table = swept(nb, "y = jnp.concatenate([part(), x.astype(dt)])", "--sweep n=2..5 --sweep dt=f16, i32")
@@ -26,6 +27,7 @@ def test_a_grid_of_sizes_and_dtypes(nb):
     assert 'alt="Plot"' in tz.last().to_html()
 
 
+@pytest.mark.slow
 def test_an_input_is_resized(nb):
     nb.run("w, k = jnp.ones((4, 3)), 2")
     table = swept(nb, "y = x @ w", "--input x=[n, 2*k] --sweep n=2,16")
@@ -43,6 +45,7 @@ def test_the_real_run_owns_the_notebook():
     assert reports[0].timings.n.dropna().tolist() == [3, 8]
 
 
+@pytest.mark.slow
 def test_a_function_that_jax_caches_sees_each_value_and_keeps_none(nb):
     nb.run("n = 2\ndef body(c, v):\n    return c + v * n, None\ndef scale(v):\n    return v * n")
     cell = "y = lax.scan(body, 0.0, x)[0] + jax.jit(scale)(x[0])"
@@ -51,6 +54,7 @@ def test_a_function_that_jax_caches_sees_each_value_and_keeps_none(nb):
     assert nb.ns["y"] == 22
 
 
+@pytest.mark.slow
 def test_a_helper_that_the_cell_defines_is_not_refused(nb):
     nb.run("n = 2")
     for _ in range(2):

@@ -119,6 +119,7 @@ def test_what_runs_the_cell_again_waits(nb, may_compile, flags):
     assert not nb.tenzr("y = x * n", f"{IMPATIENT} {flags}").notes
 
 
+@pytest.mark.slow
 def test_a_kernel_shows_the_cells_output_and_then_each_long_step_and_erases_that(tmp_path):
     kernel, messages = Kernel(tmp_path), []
     try:

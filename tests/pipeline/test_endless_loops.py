@@ -59,6 +59,7 @@ def test_a_function_is_not_left_to_run_forever_either(nb):
     assert "may never end" in nb.ns["table"].error[0]
 
 
+@pytest.mark.slow
 def test_a_loop_that_does_not_end_op_by_op_or_in_float64_is_stopped(nb, monkeypatch):
     for limit in ("_ASKED_SECONDS", "_LEAST_SECONDS"):
         monkeypatch.setattr(f"tenzr_lab.analysis.numerics.checks.{limit}", 0.5)
@@ -131,6 +132,7 @@ def gap(points):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [

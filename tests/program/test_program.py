@@ -94,6 +94,7 @@ def test_names_lines_and_values_are_not_in_the_key(nb):
     assert names(second.executable.inputs) == ["q['k']", "<line 3>"]
 
 
+@pytest.mark.slow
 def test_a_key_is_the_same_in_another_process():
     source = (
         "import jax, jax.numpy as jnp, tenzr_lab as tz\n"

@@ -7,6 +7,7 @@ def recompiles(report):
     return [note for note in report.notes if note.kind == "recompile"]
 
 
+@pytest.mark.slow
 def test_ever_new_lengths_get_one_note_at_the_helpers_line(nb):
     nb.run("def score(v):\n    return jnp.arcsinh(v)")
     cell = "pass\nscores = [score(np.ones(n, 'f4')) for n in range(103, 112)]"
@@ -16,6 +17,7 @@ def test_ever_new_lengths_get_one_note_at_the_helpers_line(nb):
     assert not recompiles(nb.tenzr(cell)), "JAX has all of these shapes now"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [

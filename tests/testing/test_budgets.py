@@ -38,6 +38,7 @@ def failure(*args, **kwargs):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_in_plain_pytest_a_copy_fails_with_its_line(tmp_path, monkeypatch, request):
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "test_model.py").write_text(TEST)
@@ -353,6 +354,7 @@ def test_a_round_on_new_shapes_fails_a_budget(nb):
         tz.expect(nb.tenzr("for batch in batches:\n    y = square(batch)"), flops=1e5)
 
 
+@pytest.mark.slow
 def test_a_baseline_is_small_and_is_the_same_file_when_written_again(nb, tmp_path, monkeypatch):
     nb.run("@jax.jit\ndef f(v):\n    return jax.nn.softmax(jax.nn.gelu(v * 2.5))")
     cell, written = "y = f(x)\nfor _ in range(100):\n    y = f(y) + 1", []

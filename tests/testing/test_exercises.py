@@ -69,6 +69,7 @@ def test_a_wrong_value_is_described(result, expected, says):
     assert says in tz.check(result, expected).problems[0]
 
 
+@pytest.mark.slow
 def test_rounding_is_no_fault():
     assert tz.check(jnp.float32(0.1) * 3, np.float64(0.3))
     a = jnp.asarray(np.random.default_rng(0).normal(size=(64, 64)), "f")

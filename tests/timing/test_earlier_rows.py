@@ -27,6 +27,7 @@ def test_a_reused_time_is_marked_and_a_contradicted_one_is_measured_again(nb, cl
     assert nb.tenzr(cell, "--no-time").timings.empty
 
 
+@pytest.mark.slow
 def test_a_redefined_helper_outdates_the_rows_of_other_shapes(nb):
     def outdated(setup):
         nb.run(setup)
@@ -59,6 +60,7 @@ def test_the_points_of_a_sweep_before_an_edit_are_not_plotted(nb):
     assert "own run" in str(tz.last()) and "config.rate changed" in text_of(tz.last(), "timings")
 
 
+@pytest.mark.slow
 def test_the_rows_of_an_earlier_sweep_are_marked(nb):
     def marks(flags):
         report = nb.tenzr("y = jnp.sin(x)", flags)

@@ -56,6 +56,7 @@ def test_names_and_source_stay_text(nb):
     assert "<script>alert(1)</script>" in page.text and HOSTILE[:20] in page.text and not page.all("script")
 
 
+@pytest.mark.slow
 def test_a_diff_of_one_program_has_its_wall_time_and_its_compiles(nb):
     nb.run("f = jax.jit(lambda v: v * 3)")
     before, after = (nb.run(f"pause = {pause}") and nb.tenzr("time.sleep(pause)\ny = f(x)") for pause in (0, 3))

@@ -83,6 +83,7 @@ def test_the_peak_of_a_whole_cell_is_not_set_against_that_of_one_round(nb):
     assert "One round or part, compiled: " in text_of(report, "memory")
 
 
+@pytest.mark.slow
 def test_a_result_that_rounding_changes_is_named(nb):
     nb.run("r = jnp.linspace(0.1, 0.9, 2000)")
     assert "y sensitive to rounding" in str(nb.tenzr("y = r\nfor _ in range(40):\n    y = 3.9 * y - 3.9 * y * y"))

@@ -101,6 +101,7 @@ def show(page, report, is_light=True):
     return page.locator(".tz-graph").first
 
 
+@pytest.mark.slow
 def test_a_gpts_step_opens_whole_and_legible_and_its_boxes_open_in_place(nb, page, tmp_path):
     pytest.importorskip("flax")
     nb.run(GPT)
@@ -134,6 +135,7 @@ def test_a_gpts_step_opens_whole_and_legible_and_its_boxes_open_in_place(nb, pag
     assert frame.bounding_box()["width"] < 914
 
 
+@pytest.mark.slow
 def test_a_box_with_no_drawing_lists_its_ops_and_an_old_report_shows_its_graph(nb, page, monkeypatch):
     monkeypatch.setattr(graph, "MAX_DRAWN", 0)
     report = nb.tenzr("y = x" + "".join(f"\ny = jnp.sin(y) * {index}.5" for index in range(27)))
@@ -154,6 +156,7 @@ def test_a_cell_that_is_one_call_opens_it_and_groups_nest(nb):
     assert "max(·, 0.0)" in drawn(nb.tenzr("y = jax.nn.relu(x)").graph())
 
 
+@pytest.mark.slow
 def test_a_gradient_of_plain_functions_has_a_box_for_each_call(nb, tmp_path):
     nb.run("LAYERS = 4" + TRANSFORMER)
     report = nb.tenzr("grads = jax.grad(loss)(params, tokens)")
@@ -178,6 +181,7 @@ def test_a_gradient_of_plain_functions_has_a_box_for_each_call(nb, tmp_path):
     assert "grads" in labels((tmp_path / "g.svg").read_text())
 
 
+@pytest.mark.slow
 def test_a_wider_block_is_not_folded_with_the_others(nb):
     pytest.importorskip("equinox")
     nb.run(MODULES)
@@ -198,6 +202,7 @@ def test_a_count_is_of_copies_that_are_the_same(nb, body, counts):
     assert ("round of" in report.graph().source) == ("tree.map" not in body)
 
 
+@pytest.mark.slow
 def test_a_scan_has_its_body_once_and_a_checkpoint_its_own_box(nb):
     nb.run("LAYERS = 3" + TRANSFORMER + "stacked = jax.tree.map(lambda *each: jnp.stack(each), *params)")
     nb.run("scanned = lambda p: lax.scan(lambda h, p: (jax.checkpoint(block)(p, h), None), tokens, p)[0].sum()")
@@ -205,6 +210,7 @@ def test_a_scan_has_its_body_once_and_a_checkpoint_its_own_box(nb):
     assert shown.count("scan of 3 steps") == 2 and {"block", "recomputed", "5 arrays of stacked"} <= set(shown)
 
 
+@pytest.mark.slow
 def test_a_program_of_many_lines_has_few_boxes_that_hold_every_op(nb):
     report = nb.tenzr("y = x\n" + "".join(f"y = y * {index}.5\n" for index in range(300)))
     overview = [node for node in drawings(report)[""] if node.kind == "box"]
