@@ -84,7 +84,7 @@ def _fields(message: bytes | memoryview) -> dict[int, list[Any]]:
     data, at, found = memoryview(message), 0, defaultdict[int, list[Any]](list)
     while at < len(data):
         tag, at = _varint(data, at)
-        field, wire_type = divmod(tag, 8)
+        field, wire_type = tag >> 3, tag & 7
         if wire_type == 0:
             number, at = _varint(data, at)
             found[field].append(number)
