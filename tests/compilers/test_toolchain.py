@@ -1,6 +1,6 @@
 """Naming targets, and installing their compiler: with the real pip, from a folder of small wheels."""
 
-import shutil
+import os
 import sys
 import zipfile
 
@@ -11,6 +11,7 @@ import tenzr_lab as tz
 from tenzr_lab.compat.versions import JAXLIB
 from tenzr_lab.compilers import cards, toolchain
 from tenzr_lab.pipeline.options import read_targets
+from tests.support import need
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU compiler is only for Linux")
 PLUGIN = "jax_plugins/xla_cuda12/xla_cuda_plugin.so"
@@ -64,8 +65,8 @@ def test_a_jaxlib_with_no_plugin_yet_is_told_which_has_one(index):
     assert not list(toolchain.folder().parent.iterdir())
 
 
-@pytest.mark.skipif(not shutil.which("uv"), reason="uv is not installed")
 def test_uv_says_as_much_as_pip(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(need("uv").find_uv_bin()), prepend=os.pathsep)
     monkeypatch.setitem(sys.modules, "pip", None)
     (tmp_path / "uv.toml").write_text(f"no-index = true\nfind-links = ['{index}']\nno-cache = true")
     monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
