@@ -27,7 +27,7 @@ from tenzr_lab.pipeline.session import Session
 from tenzr_lab.pipeline.subject import Subject
 from tenzr_lab.pipeline.timing_tasks import CheckedExecutable
 from tenzr_lab.program.ir import first_line_of
-from tenzr_lab.recompiles import findings
+from tenzr_lab.recompiles.findings import CHURN_FROM, churn_notes
 
 _RECENT_ENTRIES = 5
 _SEE_OTHER_NOTE = "the program cannot be run again, as another note says"
@@ -78,14 +78,9 @@ class Steps:
         unsearched = checks.unsearched(record.whole or record, file, why)
         if sum(value.nbytes for value in (*program.inputs, *program.outputs)) > first_run.MAX_KEPT_BYTES:
             record = Record(program, is_released=True, lifetimes=record.lifetimes)
-        later = dataclasses.replace(
-            self,
-            record=record,
-            options=dataclasses.replace(self.options, limits=Limits()),  # Reading the report asks for the rest.
-            subject=dataclasses.replace(
-                self.subject, rerun=None
-            ),  # The variables may change, so it is timed by replay.
-        )
+        options = dataclasses.replace(self.options, limits=Limits())  # Reading the report asks for the rest.
+        subject = dataclasses.replace(self.subject, rerun=None)  # The variables may change, so it is timed by replay.
+        later = dataclasses.replace(self, record=record, options=options, subject=subject)
         part = Part(program, self.options.choices[0], file, pending_stablehlo=late.stablehlo.result())
         so_far = dataclasses.replace(begun, parts=(part,)).with_notes(*unsearched).with_sources(file)
         return Outcome(so_far, functools.partial(later._after_compiling, begun))
@@ -175,8 +170,8 @@ class Steps:
         if part.cache.lookup.hit:
             return []
         new = outline_of(session.cache, part.cache.key) or outline(part.program, "", {})
-        runs = session.misses[subject.text] = [*earlier, new][-findings.CHURN_FROM :]
-        return findings.churn_notes(runs, part.program, part.file)
+        runs = session.misses[subject.text] = [*earlier, new][-CHURN_FROM:]
+        return churn_notes(runs, part.program, part.file)
 
 
 def examine(session: Session, record: Record, subject: Subject, options: Options, begun: Findings) -> Outcome:
